@@ -1,0 +1,22 @@
+"""The errors that name a user's mistake, as opposed to a fault of ours."""
+
+from collections.abc import Iterable
+
+
+class LogifoldError(ValueError):
+    """Bad input. The message names the cause and the remedy; the command line prints it and exits with 2."""
+
+
+class DamageError(LogifoldError):
+    """A stored file is missing, or is not what was written."""
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """Name the first few items, for a message.
+
+    >>> listing("abcd", most=2)
+    "'a', 'b' and 2 more"
+    """
+    items = list(items)
+    shown = ", ".join(repr(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"

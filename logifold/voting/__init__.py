@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: targets, fuzzy domains, the target tree, rules, baselines and guarantees."""

@@ -1,0 +1,69 @@
+"""What a rule learns from: every chart's answers on the one validation set."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from logifold.errors import LogifoldError
+from logifold.voting.outputs import LazyLogits, Logits, take_rows
+from logifold.voting.targets import Atlas, Targets, owners
+
+CALIBRATION_SHARE = 0.5
+
+
+def mark_calibration(n_rows: int, share: float = CALIBRATION_SHARE, seed: int = 0) -> Tensor:
+    """Draw the rows that choose nothing, as a (rows,) mask.
+
+    The draw ignores the labels, so the marked rows are as independent as the validation set itself.
+    """
+    if not 0 <= share < 1:
+        raise LogifoldError(f"The calibration share must be at least 0 and below 1, not {share}.")
+    return torch.randperm(n_rows, generator=torch.Generator().manual_seed(seed)) < int(share * n_rows)
+
+
+def chart_accuracy(logits: Tensor, targets: Targets, labels: Tensor, n_classes: int) -> float:
+    """A chart's accuracy on the rows whose label lies in its flat target; 0 if there are none.
+
+    ``logits`` is (rows, targets) and ``labels`` (rows,) class positions.
+    """
+    truth = owners(targets, n_classes).to(labels.device)[labels]
+    return int((logits.argmax(1) == truth).sum()) / max(int((truth >= 0).sum()), 1)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The validation set as the charts saw it.
+
+    Attributes:
+        atlas: The classes, and each chart's targets.
+        logits: Per chart, (rows, targets). A chart may be read from disk each time it is asked for.
+        labels: (rows,) class positions.
+        calibration: (rows,) mask of the rows that must choose nothing if a promise is to hold.
+    """
+
+    atlas: Atlas
+    logits: Logits
+    labels: Tensor
+    calibration: Tensor
+
+    def rows(self, mask: Tensor) -> "Evidence":
+        """The evidence of the rows in a (rows,) mask."""
+        kept = mask.nonzero().squeeze(1)
+        return Evidence(self.atlas, take_rows(self.logits, kept), self.labels[kept], self.calibration[kept])
+
+    def for_choosing(self) -> "Evidence":
+        """The rows that may train, keep or remove members: all but the calibration rows."""
+        return self.rows(~self.calibration)
+
+    def charts(self, names: Iterable[str]) -> "Evidence":
+        """The evidence of some of the charts."""
+        atlas = Atlas(self.atlas.classes, {name: self.atlas.charts[name] for name in names})
+        logits = LazyLogits(atlas.charts, len(self.labels), lambda name, part: self.logits[name][part])
+        return replace(self, atlas=atlas, logits=logits)
+
+    def accuracy(self, chart: str) -> float:
+        """The chart's accuracy inside its flat target."""
+        targets = self.atlas.charts[chart]
+        return chart_accuracy(self.logits[chart], targets, self.labels, len(self.atlas.classes))

@@ -1,0 +1,139 @@
+"""Charts' outputs: checked, turned into logits, and read a few rows at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logifold.errors import LogifoldError
+
+KINDS = ("logits", "probs", "log-probs")
+#: Stands in for the logarithm of zero. Its exponential is zero in float64, and it fits in float16.
+LOG_ZERO = -1000.0
+#: Values that one chunk of all the charts' outputs may hold.
+CHUNK_VALUES = 2**23
+
+#: Logits by chart name, each (rows, targets).
+Logits = Mapping[str, Tensor]
+
+
+def check_kind(kind: Any, source: str) -> str:
+    """Refuse anything but a declared kind of output."""
+    if kind not in KINDS:
+        raise LogifoldError(f"{source}: `kind` must be logits, probs or log-probs, not {kind!r}.")
+    return kind
+
+
+def as_tensor(values: Any, source: str) -> Tensor:
+    """Any array of numbers as a floating tensor, keeping its precision."""
+    if not isinstance(values, Tensor):
+        try:
+            array = np.asarray(values)
+            exact = array.dtype.kind == "f" and array.itemsize <= 8
+            values = torch.from_numpy(np.array(array, dtype=array.dtype.type if exact else np.float64))
+        except (TypeError, ValueError) as error:
+            raise LogifoldError(f"{source}: outputs must be a table of numbers ({error}).") from error
+    return values.detach() if values.is_floating_point() else values.double()
+
+
+def to_logits(values: Any, kind: str, n_targets: int, source: str, first_row: int = 0) -> Tensor:
+    """Check outputs of a declared kind, and return finite logits shaped (rows, targets).
+
+    One column stands for the second of two targets. ``source`` names the chart, and its file if it has one.
+
+    >>> to_logits([0.25], "probs", 2, "Chart 'a'").softmax(1)
+    tensor([[0.7500, 0.2500]], dtype=torch.float64)
+    """
+    check_kind(kind, source)
+    values = as_tensor(values, source)
+    if n_targets == 2 and (values.ndim == 1 or values.shape[1:] == (1,)):
+        values = _both_columns(values.reshape(-1).double(), kind)
+    if values.ndim != 2 or values.shape[1] != n_targets:
+        raise LogifoldError(
+            f"{source} has {n_targets} targets, so its outputs must be shaped (rows, {n_targets}), "
+            f"not {tuple(values.shape)}. Declare one target per output."
+        )
+
+    def refuse(rows: Tensor, fault: str) -> None:
+        if rows.any():
+            raise LogifoldError(f"{source}: row {first_row + int(rows.nonzero()[0])} {fault}")
+
+    # One sum finds any NaN or infinity, so clean outputs cost a single pass.
+    if not values.sum(dtype=torch.promote_types(values.dtype, torch.float32)).isfinite():
+        refuse(~values.amax(1).isfinite(), "holds NaN or infinity. Compute these outputs again.")
+        if kind != "probs":
+            values = torch.where(values.isneginf(), values.amax(1, keepdim=True) + LOG_ZERO, values)
+    if kind == "logits":
+        return values
+    probabilities = values.double() if kind == "probs" else values.double().exp()
+    # Rounding to three places moves each entry by up to 0.0005.
+    slack = min(0.02 + 0.0005 * n_targets, 0.6)
+    refuse(
+        (probabilities.amin(1) < -1e-6)
+        | (probabilities.amax(1) > 1.01)
+        | ((probabilities.sum(1) - 1).abs() > slack),
+        f"is declared as {kind}, but its probabilities do not lie between 0 and 1 and add up to 1. "
+        "If these are raw scores, declare them as logits.",
+    )
+    return probabilities.clamp(min=0).log().clamp(min=LOG_ZERO)
+
+
+def _both_columns(second: Tensor, kind: str) -> Tensor:
+    if kind == "logits":
+        first = torch.zeros_like(second)
+    elif kind == "probs":
+        first = 1 - second
+    else:
+        first = (-second.expm1()).clamp(min=0).log()
+    return torch.stack([first, second], dim=1)
+
+
+class LazyLogits(Mapping[str, Tensor]):
+    """Logits that are read when asked for and not kept, so that memory does not grow with the charts.
+
+    ``read(name, rows)`` returns one chart's logits on a slice of the rows.
+    """
+
+    def __init__(self, names: Iterable[str], n_rows: int, read: Callable[[str, slice], Tensor]) -> None:
+        self.names = dict.fromkeys(names)
+        self.n_rows = n_rows
+        self.read = read
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.names:
+            raise KeyError(name)
+        return self.read(name, slice(0, self.n_rows))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+def count_rows(logits: Logits) -> int:
+    """How many inputs the charts answered."""
+    return logits.n_rows if isinstance(logits, LazyLogits) else len(next(iter(logits.values())))
+
+
+def take_rows(logits: Logits, rows: Tensor) -> LazyLogits:
+    """A view of the rows at the given positions."""
+    return LazyLogits(logits, len(rows), lambda name, part: logits[name][rows[part]])
+
+
+def chunks(logits: Logits, values_per_row: int) -> Iterator[tuple[slice, LazyLogits]]:
+    """Cut the rows into views of about `CHUNK_VALUES` values each. No rows give one empty view."""
+    total, size = count_rows(logits), max(1, CHUNK_VALUES // values_per_row)
+    read = logits.read if isinstance(logits, LazyLogits) else lambda name, part: logits[name][part]
+    for start in range(0, max(total, 1), size):
+        stop = min(start + size, total)
+
+        def read_chunk(name: str, part: slice, start: int = start) -> Tensor:
+            return read(name, slice(start + part.start, start + part.stop))
+
+        yield slice(start, stop), LazyLogits(logits, stop - start, read_chunk)

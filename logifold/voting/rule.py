@@ -1,0 +1,105 @@
+"""The interface that every voting rule has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from logifold.errors import LogifoldError
+from logifold.voting.evidence import Evidence
+from logifold.voting.outputs import Logits, chunks
+from logifold.voting.targets import Atlas
+from logifold.voting.vote import Reasons, Vote
+
+#: ``ask(chart, rows)`` gives that chart's logits, (rows, targets), on a (rows,) tensor of sorted positions.
+Ask = Callable[[str, Tensor], Tensor]
+
+
+def check_accuracy(accuracy: float | None) -> float | None:
+    """Refuse a wanted accuracy that is not a fraction."""
+    if accuracy is not None and not (isinstance(accuracy, Real) and 0 <= accuracy <= 1):
+        raise LogifoldError(f"`accuracy` must be a fraction from 0 to 1, such as 0.99, not {accuracy!r}.")
+    return None if accuracy is None else float(accuracy)
+
+
+class Rule(nn.Module, ABC):
+    """Fits on validation outputs, then maps outputs to a `Vote`.
+
+    A rule of your own implements `learn` and `forward`. Call `vote` rather than the module itself: it
+    reads the rows in chunks and switches autocast off.
+    """
+
+    #: The rule's key in a report.
+    name: ClassVar[str] = "custom"
+    atlas: Atlas
+    accuracy: float | None
+
+    @abstractmethod
+    def learn(self, evidence: Evidence) -> None:
+        """Fit to the evidence. ``self.atlas`` and ``self.accuracy`` are already set."""
+
+    @abstractmethod
+    def forward(self, logits: Logits) -> Vote:
+        """Vote on logits given by chart name, each (rows, targets)."""
+
+    def reasons(self, logits: Logits) -> Reasons:
+        """Explain the vote on the same logits."""
+        raise LogifoldError(f"The rule {type(self).__name__} gives no reasons. Implement `reasons` on it.")
+
+    def summary(self) -> dict[str, Any]:
+        """Plain data about the fit, which joins the top level of ``report.json``."""
+        return {}
+
+    def signature(self) -> Any:
+        """Plain data that tells this rule's settings and algorithm from any other's.
+
+        A society saves the buffers of a rule that has a signature, and gives them back through `restore`.
+        ``None`` means that the rule is fitted afresh each time.
+        """
+        return None
+
+    def prepare(self) -> None:
+        """Derive whatever `forward` needs from ``self.atlas`` and the buffers, after fitting or restoring."""
+
+    def fit(self, evidence: Evidence, accuracy: float | None = None) -> Self:
+        """Fit to the evidence, at a wanted accuracy if one is given."""
+        evidence.atlas.require_cover()
+        self.atlas, self.accuracy = evidence.atlas, check_accuracy(accuracy)
+        # A Trainer evaluates in inference mode and perhaps under autocast; fitting must feel neither.
+        with torch.inference_mode(False), torch.autocast(evidence.labels.device.type, enabled=False):
+            self.learn(evidence)
+        self.prepare()
+        return self
+
+    def restore(self, atlas: Atlas, accuracy: float | None, buffers: Mapping[str, Tensor]) -> Self:
+        """Take the state of an earlier fit."""
+        self.atlas, self.accuracy = atlas, accuracy
+        for key, tensor in buffers.items():
+            self.register_buffer(key, tensor)
+        self.prepare()
+        return self
+
+    @property
+    def device(self) -> torch.device:
+        """Where the fitted state is."""
+        return next(self.buffers(), next(self.parameters(), torch.empty(0))).device
+
+    def values_per_row(self) -> int:
+        """Roughly how many values `forward` holds for each row, which sets the size of a chunk."""
+        return sum(map(len, self.atlas.charts.values())) + len(self.atlas.classes)
+
+    @torch.no_grad()
+    def vote(self, logits: Logits) -> Vote:
+        """Vote on any number of rows, a chunk at a time."""
+        with torch.autocast(self.device.type, enabled=False):
+            vote = Vote.concatenate([self(chunk) for _, chunk in chunks(logits, self.values_per_row())])
+        vote.classes = self.atlas.classes
+        return vote
+
+    def vote_lazily(self, ask: Ask, n_rows: int) -> Vote:
+        """Vote, asking each chart only about the rows where it can matter. By default that is all of them."""
+        rows = torch.arange(n_rows, device=self.device)
+        return self.vote({name: ask(name, rows) for name in self.atlas.charts})

@@ -1,0 +1,20 @@
+import os
+
+# Tests run side by side on few cores, and W&B must never reach for the network.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real pools and data beside the checkout."""
+    if not (SHARED / "pools").is_dir():
+        pytest.skip("the real pools are not in ../shared")
+    return SHARED
