@@ -1,0 +1,20 @@
+"""The built-in rules by name."""
+
+from copy import deepcopy
+
+from logifold.errors import LogifoldError, listing
+from logifold.voting.glued import Glued
+from logifold.voting.refined import Refined
+from logifold.voting.rule import Rule
+
+DEFAULT_RULE = "glued"
+RULES: dict[str, type[Rule]] = {"glued": Glued, "refined": Refined}
+
+
+def make_rule(rule: str | Rule) -> Rule:
+    """A rule to fit. One that the caller passes is copied, so fitting it again changes no earlier fit."""
+    if isinstance(rule, Rule):
+        return deepcopy(rule)
+    if not isinstance(rule, str) or rule not in RULES:
+        raise LogifoldError(f"There is no rule {rule!r}. Choose from {listing(RULES)}, or pass a Rule.")
+    return RULES[rule]()
