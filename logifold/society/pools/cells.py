@@ -1,0 +1,55 @@
+"""What the text of a cell looks like."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+# Decimal commas and percentages count, so that they are refused as numbers rather than taken for ids.
+_NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?%?|nan|inf|infinity)", re.IGNORECASE)
+_WHOLE = re.compile(r"[-+]?\d+")
+_WORD = re.compile(r"\d+|[^\W\d_]+")
+_ID_WORDS = {"id", "ids", "uid", "uuid", "index", "idx", "row", "file", "filename", "path", "image", "sample"}
+
+
+def is_number(cell: str) -> bool:
+    """Whether the cell is a number."""
+    return bool(_NUMBER.fullmatch(cell))
+
+
+def is_whole(cell: str) -> bool:
+    """Whether the cell is a number written with no point."""
+    return bool(_WHOLE.fullmatch(cell))
+
+
+def is_fraction(cell: str) -> bool:
+    """Whether the cell is a number written as a float."""
+    return is_number(cell) and not is_whole(cell)
+
+
+def mostly(truths: Sequence[bool]) -> bool:
+    """Whether more than half hold, so that one bad cell does not change what its column is."""
+    return 2 * sum(truths) > len(truths)
+
+
+def counts_from(cells: Sequence[str]) -> int | None:
+    """The start of cells that count 0, 1, 2, as pandas does, or 1, 2, 3, as R does."""
+    return next((start for start in (0, 1) if all(c == str(n) for n, c in enumerate(cells, start))), None)
+
+
+def words(name: str) -> tuple[str, ...]:
+    """A name without its case and punctuation.
+
+    >>> words("P(Sea.lion2)")
+    ('p', 'sea', 'lion', '2')
+    """
+    return tuple(_WORD.findall(unicodedata.normalize("NFKC", name).casefold()))
+
+
+def is_id_name(name: str) -> bool:
+    """Whether a column's name says that it identifies the rows.
+
+    >>> [is_id_name(name) for name in ("ID", "ImageId", "file_name", "squid")]
+    [True, True, True, False]
+    """
+    parts = words(re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", name))
+    return not _ID_WORDS.isdisjoint([*parts[-1:], "".join(parts)])

@@ -1,0 +1,94 @@
+"""One file of a pool: where it is, how to read it, and whom to name when that fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from logifold.errors import LogifoldError
+
+FORMATS = {
+    ".npy": "NumPy",
+    ".npz": "NumPy",
+    ".pt": "PyTorch",
+    ".pth": "PyTorch",
+    ".safetensors": "safetensors",
+    ".csv": "CSV",
+    ".tsv": "CSV",
+    ".txt": "CSV",
+    ".parquet": "Parquet",
+}
+
+
+@dataclass(frozen=True)
+class File:
+    """A file of outputs or labels, with the settings that settle how it is read.
+
+    Attributes:
+        path: Its suffix gives the format.
+        owner: What a message calls the chart, or the labels.
+        header: Whether the first line of a CSV file names the columns.
+        id: The column that identifies the rows, by name or position; ``False`` to ignore any.
+        separator: The character between the cells of a CSV file.
+        key: The array to take from a file of several, or the column that holds the labels.
+    """
+
+    path: Path
+    owner: str
+    header: bool | None = None
+    id: str | int | None = None
+    separator: str | None = None
+    key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.header is not None and not isinstance(self.header, bool):
+            raise self.refusal(f"`header` must be true or false, not {self.header!r}.")
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise self.refusal(
+                f'`separator` must be one character, such as ";" or "\\t", not {self.separator!r}.'
+            )
+
+    def __str__(self) -> str:
+        return f"{self.owner} ({self.path})"
+
+    def refusal(self, reason: str) -> LogifoldError:
+        """An error that names the chart and the file."""
+        return LogifoldError(f"{self}: {reason}")
+
+    def require(self) -> None:
+        """Refuse a file that is missing or of no known format."""
+        with self.reading():
+            if not self.path.is_file():
+                raise self.refusal("there is no such file. Correct the path.")
+        if self.format is None:
+            raise self.refusal(f"the format is unknown. Save the file as one of {', '.join(FORMATS)}.")
+
+    @property
+    def format(self) -> str | None:
+        """The format that the suffix stands for."""
+        return FORMATS.get(self.path.suffix.lower())
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the file has columns, which may have names."""
+        return self.format in ("CSV", "Parquet")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turn a library's failure to read the file into a refusal."""
+        try:
+            yield
+        except (LogifoldError, ImportError):
+            raise
+        except UnicodeDecodeError as error:
+            remedy = "the text is not UTF-8. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
+            raise self.refusal(remedy if self.format == "CSV" else self._damage(error)) from error
+        except PermissionError as error:
+            raise self.refusal("there is no permission to read the file. Make it readable.") from error
+        # The libraries meet damaged bytes with errors of nearly every type.
+        except Exception as error:
+            raise self.refusal(self._damage(error)) from error
+
+    def _damage(self, error: Exception) -> str:
+        cause = str(error).partition("\n")[0][:200] or type(error).__name__
+        return f"the file is damaged, or is not {self.format} ({cause}). Save or copy it again."
