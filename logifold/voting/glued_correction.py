@@ -1,0 +1,136 @@
+"""The second stage of the glued vote: a linear correction, as strong as cross-validation allows."""
+
+import torch
+from torch import Tensor
+
+#: The correction has a weight for each class and output, so it is skipped past either size.
+MAX_CLASSES = 100
+MAX_OUTPUTS = 1024
+#: Fewer rows than this cannot show that a correction helps.
+MIN_ROWS = 50
+#: Ridge penalties, tried from the strongest for as long as the held-out loss falls.
+PENALTIES = (50.0, 15.0, 5.0, 1.5, 0.5, 0.15, 0.05)
+#: Nats that a weaker penalty must gain, over all the held-out rows together.
+MIN_GAIN = 1.0
+FOLDS = 4
+#: The directions of the outputs that are kept, by variance. The penalty would silence the others.
+RANK = 96
+#: The constant feature that carries each class's bias, beside features whose variances add up to 1.
+INTERCEPT = 0.5
+
+
+def fit_correction(roots: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Fit ``scores + matrix @ roots + bias`` to the labels, or return ``None`` if it does not help.
+
+    ``roots`` is (outputs, rows) and ``scores`` (classes, rows). The matrix is (classes, outputs) and the
+    bias (classes,).
+    """
+    matrix = torch.zeros(len(scores), len(roots))
+    bias = torch.zeros(len(scores))
+    # A class with no row is left out, or the correction would learn never to name it.
+    seen, labels = labels.unique(return_inverse=True)
+    scores = scores[seen].log_softmax(0).contiguous()
+    centre = roots.mean(1, keepdim=True)
+    roots = roots - centre
+    variances, directions = torch.linalg.eigh((roots @ roots.T).double() / len(labels))
+    basis = (directions[:, -RANK:].T / variances.sum().clamp(min=1e-3).sqrt()).float()
+    features = torch.cat([basis @ roots, torch.full((1, len(labels)), INTERCEPT)])
+
+    # Model 0 sees every row, and each of the others all but one fold. They are fitted side by side.
+    fold = torch.randperm(len(labels), generator=torch.Generator().manual_seed(3)) % FOLDS
+    training = (fold != torch.arange(-1, FOLDS)[:, None]).float()
+    problem = _Ridge(features, scores, labels, training)
+    weights = torch.zeros(FOLDS + 1, len(seen), len(features))
+    best, best_loss = None, problem.held_out_loss(weights)
+    previous = best_loss
+    for penalty in PENALTIES:
+        weights = problem.solve(weights, penalty)
+        loss = problem.held_out_loss(weights)
+        if loss < best_loss - MIN_GAIN:
+            best, best_loss = weights[0], loss
+        if loss >= previous:
+            break
+        previous = loss
+    if best is None:
+        return None
+    matrix[seen] = best[:, :-1] @ basis
+    bias[seen] = best[:, -1] * INTERCEPT
+    return matrix, bias - matrix @ centre[:, 0]
+
+
+class _Ridge:
+    """Several ridge-penalized softmax regressions on top of fixed scores, each on its own rows.
+
+    Weights are (models, classes, features), and ``training`` is (models, rows), 1 on a model's own rows.
+    """
+
+    def __init__(self, features: Tensor, scores: Tensor, labels: Tensor, training: Tensor) -> None:
+        self.features, self.scores, self.training = features, scores, training
+        self.labels = labels.expand(len(training), 1, -1)
+        # Each class's own block of the Hessian at zero preconditions the descent.
+        probabilities = scores.clamp(min=-30).exp()
+        curvature = probabilities * (1 - probabilities)
+        blocks = []
+        for weight in curvature:
+            rows = weight > 1e-3
+            weighted = features[:, rows] * weight[rows].sqrt()
+            blocks.append(weighted @ weighted.T)
+        self.blocks = torch.stack(blocks)
+
+    def _losses(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Each model's loss on each row, and its probabilities."""
+        shifted = scores - scores.amax(1, keepdim=True)
+        truth = shifted.gather(1, self.labels)
+        odds = shifted.clamp_(min=-30).exp_()
+        total = odds.sum(1, keepdim=True)
+        return (total.log() - truth).squeeze(1), odds.div_(total)
+
+    def held_out_loss(self, weights: Tensor) -> float:
+        """The cross-entropy of every row under the model that did not see it, summed."""
+        losses, _ = self._losses(weights @ self.features + self.scores)
+        return float((losses * (1 - self.training)).double().sum())
+
+    def solve(self, weights: Tensor, penalty: float, max_steps: int = 40) -> Tensor:
+        """Descend from the weights by preconditioned conjugate gradients, each model with its own steps."""
+        inverse = torch.linalg.inv(self.blocks + penalty * torch.eye(len(self.features)))
+
+        def dot(left: Tensor, right: Tensor) -> Tensor:
+            return (left * right).sum((1, 2), keepdim=True)
+
+        def objective(weights: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+            losses, probabilities = self._losses(scores)
+            data = (losses * self.training).double().sum(1)[:, None, None]
+            return data + penalty * dot(weights, weights) / 2, probabilities
+
+        scores = weights @ self.features + self.scores
+        loss, probabilities = objective(weights, scores)
+        direction = last_gradient = torch.zeros_like(weights)
+        last_slope = torch.ones(len(weights), 1, 1)
+        mask = self.training[:, None]
+        for _ in range(max_steps):
+            residual = (probabilities * mask).scatter_add_(1, self.labels, -mask)
+            gradient = residual @ self.features.T + penalty * weights
+            descent = -(gradient.transpose(0, 1) @ inverse).transpose(0, 1)
+            # Raising every class alike changes no probability, so the optimum has no such part.
+            descent = descent - descent.mean(1, keepdim=True)
+            slope = -dot(descent, gradient)
+            if float(slope.max()) < 0.05:
+                break
+            direction = (
+                descent + (dot(descent, last_gradient - gradient) / last_slope).clamp(min=0) * direction
+            )
+            last_gradient, last_slope = gradient, slope.clamp(min=1e-12)
+            change = direction @ self.features
+            weighted = probabilities * change
+            variance = (weighted * change).sum(1, keepdim=True) - weighted.sum(1, keepdim=True).square()
+            curvature = dot(variance, mask) + penalty * dot(direction, direction)
+            length = -dot(direction, gradient) / curvature.clamp(min=1e-12)
+            for _ in range(12):
+                trial = weights + length * direction, scores.addcmul(length, change)
+                trial_loss, probabilities = objective(*trial)
+                worse = trial_loss > loss + 1e-2
+                if not worse.any():
+                    break
+                length = torch.where(worse, length / 2, length)
+            (weights, scores), loss = trial, trial_loss
+        return weights

@@ -1,0 +1,86 @@
+"""What the glued vote reads from one chart's logits.
+
+Tensors here are (targets, rows), the transpose of the usual, because torch reduces a short last axis slowly.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from logifold.voting.outputs import LOG_ZERO
+
+#: The columns of a chart's weights. A partial chart has them all, and a full chart the first three.
+TERMS = ("gap", "certain gap", "probability", "lead", "offset")
+#: The band into which `unit_scale` brings a chart's lower-quartile margin.
+MARGINS = (0.5, 4.0)
+#: From this many targets on, a row fills the vector registers and transposing costs more than it saves.
+LONG_ROW = 64
+
+
+def unit_scale(logits: Tensor) -> float:
+    """The factor that gives (rows, targets) scores the size of a network's logits; 1 if they have it.
+
+    The floor and the priors are in nats, which would flatten cosine similarities and clip naive Bayes.
+
+    >>> unit_scale(torch.tensor([[0.0, 2.0]])), unit_scale(torch.tensor([[0.0, 40.0]]))
+    (1.0, 0.1)
+    """
+    top = logits.topk(2, dim=1).values.cpu().double()
+    margins = top[:, 0] - top[:, 1]
+    # A tie or an exact zero says nothing about the scale.
+    margins = margins[(margins > 1e-6) & (margins < -LOG_ZERO / 2)]
+    if not len(margins):
+        return 1.0
+    quartile = float(margins.kthvalue(len(margins) // 4 + 1).values)
+    return min(max(quartile, MARGINS[0]), MARGINS[1]) / quartile
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One chart's answers, in float32.
+
+    Attributes:
+        gap: (targets, rows) each log-probability less the largest, floored so that no chart has a veto.
+        odds: (targets, rows) the exponential of the gap.
+        certainty: (rows,) the largest probability.
+    """
+
+    gap: Tensor
+    odds: Tensor
+    certainty: Tensor
+
+    @staticmethod
+    def of(logits: Tensor, scale: float) -> "Reading":
+        """Read (rows, targets) logits of any floating type."""
+        n_targets = logits.shape[1]
+        values = logits.T.contiguous() if n_targets < LONG_ROW else logits.T
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        gap = (values - values.amax(0)).float()
+        if scale != 1:
+            gap *= scale
+        odds = gap.clamp_(min=-10 - math.log(n_targets)).exp()
+        return Reading(gap, odds, odds.sum(0).reciprocal())
+
+    def terms(self, output: Tensor, partial: bool) -> Tensor:
+        """The `TERMS` at some outputs of each row: (choices, rows) to (terms, choices, rows)."""
+        gap = self.gap.gather(0, output)
+        terms = [gap, gap * self.certainty, self.odds.gather(0, output) * self.certainty]
+        if partial:
+            terms += [-self.gap.mean(0).expand_as(gap), torch.ones_like(gap)]
+        return torch.stack(terms)
+
+    def ballot(self, weights: list[float]) -> Tensor:
+        """The weighted sum of the `TERMS` for every target, (targets, rows), less the constant offset."""
+        gap, certain_gap, probability, lead = weights
+        ballot = self.gap * (gap + certain_gap * self.certainty)
+        if probability:
+            ballot.addcmul_(self.odds, self.certainty, value=probability)
+        if lead:
+            ballot.sub_(self.gap.mean(0), alpha=lead)
+        return ballot
+
+    def roots(self) -> Tensor:
+        """The square roots of the probabilities, (targets, rows), which the correction reads."""
+        return (self.odds * self.certainty).sqrt_()

@@ -1,0 +1,112 @@
+"""The first stage of the glued vote: how far to trust each chart."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from logifold.voting.evidence import Evidence
+from logifold.voting.glued_newton import fit_softmax
+from logifold.voting.glued_terms import TERMS, Reading, unit_scale
+from logifold.voting.targets import owners, spread
+
+#: The prior's standard deviation for the weight of each of the `TERMS`.
+DEVIATIONS = (0.35, 0.25, 1.0, 0.5, 2.0)
+#: With more classes than this, each row is fitted on its label and a sample of its rivals.
+SHORTLIST = 32
+#: Values that the fit may hold. Rows beyond them are left out, at random.
+MAX_VALUES = 2**27
+
+
+@dataclass(frozen=True)
+class Trust:
+    """The fitted first stage, on the CPU, with the charts in the order of their names.
+
+    Attributes:
+        scales: (charts,) see `unit_scale`.
+        weights: (charts, terms), without the offsets.
+        bias: (classes,) the offsets of the charts that know each class, and the effect of its frequency.
+    """
+
+    scales: Tensor
+    weights: Tensor
+    bias: Tensor
+
+
+def fit_trust(evidence: Evidence) -> Trust:
+    """Fit the weights to the evidence by cross-entropy. None is negative, so many end at exactly zero."""
+    atlas, names = evidence.atlas, sorted(evidence.atlas.charts)
+    n_classes = len(atlas.classes)
+    widths = [3 if atlas.is_full(name) else len(TERMS) for name in names]
+    counts = torch.bincount(evidence.labels.cpu(), minlength=n_classes).float()
+    values_per_row = max((sum(widths) + 1) * min(n_classes, SHORTLIST), 4 * n_classes)
+    evidence = at_most(evidence, MAX_VALUES // values_per_row)
+    labels = evidence.labels.cpu()
+    choices, offset = _shortlist(evidence, names)
+
+    terms = torch.empty(sum(widths) + 1, *choices.shape)
+    owner = {targets: owners(targets, n_classes) for targets in set(atlas.charts.values())}
+    knows = torch.stack([owner[atlas.charts[name]] >= 0 for name in names]).float()
+    scales = torch.ones(len(names))
+    for chart, (name, block) in enumerate(zip(names, terms[:-1].split(widths), strict=True)):
+        logits, output = evidence.logits[name].detach().cpu(), owner[atlas.charts[name]][choices]
+        scales[chart] = unit_scale(logits)
+        reading = Reading.of(logits, float(scales[chart]))
+        known = reading.terms(output.clamp(min=0), not atlas.is_full(name)).mul_(output >= 0)
+        torch.sub(known, known[:, :1], out=block)
+    # A class with no row counts as the rarest that has one, so that the charts can still name it.
+    rarest = counts[counts > 0].min() if len(labels) else 0
+    frequency = (counts.clamp(min=rarest) + 1).log()
+    # A row does not count towards its own label's frequency, which would flatter rare classes.
+    terms[-1] = frequency[choices] - counts[labels].log()
+    terms[-1, 0] = 0
+
+    used = torch.arange(len(TERMS)) < torch.tensor(widths)[:, None]
+    # With no evidence, each class hears the mean of the charts that know it.
+    mean = torch.zeros(used.shape)
+    mean[:, 0] = (knows / knows.sum(0)).sum(1) / knows.sum(1)
+    mean[:, TERMS.index("lead")] = mean[:, 0]
+
+    def pack(table: Tensor, for_frequency: float) -> Tensor:
+        values = table.expand(used.shape)[used]
+        return torch.cat([values, values.new_tensor([for_frequency])])
+
+    fitted = fit_softmax(
+        terms,
+        offset,
+        mean=pack(mean, 0).double(),
+        precision=pack(torch.tensor(DEVIATIONS), 1).double() ** -2,
+        signed=pack(torch.tensor([term == "offset" for term in TERMS]), False),
+    ).float()
+    weights = torch.zeros(used.shape).masked_scatter(used, fitted[:-1])
+    bias = weights[:, -1] @ knows + fitted[-1] * frequency
+    return Trust(scales, weights[:, :-1].contiguous(), bias - bias.mean())
+
+
+def at_most(evidence: Evidence, n_rows: int) -> Evidence:
+    """The evidence of a seeded sample of the rows, if there are more than so many."""
+    if len(evidence.labels) <= n_rows:
+        return evidence
+    order = torch.randperm(len(evidence.labels), generator=torch.Generator().manual_seed(1))
+    return evidence.rows((order < n_rows).to(evidence.labels.device))
+
+
+def _shortlist(evidence: Evidence, names: list[str]) -> tuple[Tensor, Tensor]:
+    """The classes that each row is fitted on, its label first, and their offsets. Both are (choices, rows).
+
+    Rivals are drawn by priority sampling, the likelier ones more often. Offsetting each score by the
+    logarithm of its chance of being drawn makes the weights estimate those of the full softmax.
+    """
+    labels, n_classes = evidence.labels.cpu(), len(evidence.atlas.classes)
+    if n_classes <= SHORTLIST:
+        return (labels + torch.arange(n_classes)[:, None]) % n_classes, torch.zeros(n_classes, len(labels))
+    likely = torch.full((len(labels), n_classes), 0.1 * len(names) / n_classes)
+    for name in names:
+        logits, targets = evidence.logits[name].detach().cpu(), evidence.atlas.charts[name]
+        reading = Reading.of(logits, unit_scale(logits))
+        likely += spread((reading.odds * reading.certainty).T, targets, n_classes)
+    luck = 1 - torch.rand(likely.shape, generator=torch.Generator().manual_seed(2))
+    priority, rivals = (likely / luck).scatter_(1, labels[:, None], 0).topk(SHORTLIST, dim=1)
+    choices = torch.cat([labels[:, None], rivals[:, :-1]], dim=1)
+    offset = -(likely.gather(1, choices) / priority[:, -1:]).clamp(max=1).log()
+    return choices.T.contiguous(), (offset - offset[:, :1]).T.contiguous()

@@ -1,0 +1,80 @@
+"""How good a set of answers is: intervals for accuracy, and scores for probabilities and confidences."""
+
+import math
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+#: The least probability that `log_loss` counts, so that one exact zero does not make the mean infinite.
+LEAST_PROBABILITY = 1e-12
+
+
+def _deviations(confidence: float) -> float:
+    return NormalDist().inv_cdf((1 + confidence) / 2)
+
+
+def accuracy_interval(correct: Tensor, confidence: float = 0.95) -> tuple[float, float]:
+    """Wilson's interval for the share of a (rows,) mask that is true.
+
+    >>> [round(end, 3) for end in accuracy_interval(torch.arange(100) < 90)]
+    [0.826, 0.945]
+    """
+    n_rows, right, z = len(correct), int(correct.sum()), _deviations(confidence)
+    centre = right + z**2 / 2
+    half = z * math.sqrt(right * (n_rows - right) / max(n_rows, 1) + z**2 / 4)
+    return max((centre - half) / (n_rows + z**2), 0.0), min((centre + half) / (n_rows + z**2), 1.0)
+
+
+def paired_interval(correct: Tensor, other: Tensor, confidence: float = 0.95) -> tuple[float, float, float]:
+    """One method's accuracy less another's on the same rows, as (difference, low, high).
+
+    Both are (rows,) masks of right answers. The interval is Bonett and Price's, which adds one
+    disagreement each way and so keeps its coverage when the two hardly differ.
+
+    >>> [round(x, 3) for x in paired_interval(torch.arange(100) < 90, torch.arange(100) < 80)]
+    [0.1, 0.034, 0.162]
+    """
+    n_rows, wins, losses = len(correct), int((correct & ~other).sum()), int((~correct & other).sum())
+    centre = (wins - losses) / (n_rows + 2)
+    half = _deviations(confidence) * math.sqrt(
+        ((wins + losses + 2) / (n_rows + 2) - centre**2) / (n_rows + 2)
+    )
+    return (wins - losses) / max(n_rows, 1), max(centre - half, -1.0), min(centre + half, 1.0)
+
+
+def log_loss(probabilities: Tensor, labels: Tensor) -> float:
+    """The mean of minus the logarithm of the label's probability, from (rows, classes) and (rows,)."""
+    truth = probabilities.gather(1, labels[:, None]).cpu().double()
+    return float(-truth.clamp(min=LEAST_PROBABILITY).log().mean())
+
+
+def calibration_error(confidences: Tensor, correct: Tensor, bins: int = 15) -> float:
+    """The mean distance between confidence and accuracy, over bins of equal width. Both are (rows,).
+
+    >>> calibration_error(torch.tensor([0.75, 0.75]), torch.tensor([True, False]))
+    0.25
+    """
+    confidences = confidences.cpu().double()
+    place = (confidences * bins).long().clamp(0, bins - 1)
+    excess = confidences.new_zeros(bins).index_add_(0, place, confidences - correct.cpu().double())
+    return float(excess.abs().sum() / len(confidences))
+
+
+def risk_coverage(confidences: Tensor, correct: Tensor) -> tuple[Tensor, Tensor]:
+    """The share accepted and the error rate among them, as rows are accepted from the most confident down.
+
+    All four tensors are (rows,). Rows of equal confidence share their errors, so their order is no matter.
+
+    >>> risk_coverage(torch.tensor([0.6, 0.9]), torch.tensor([False, True]))[1].tolist()
+    [0.0, 0.5]
+    """
+    _, tie, sizes = (-confidences.cpu().double()).unique(return_inverse=True, return_counts=True)
+    errors = torch.zeros(len(sizes), dtype=torch.float64).index_add_(0, tie, 1 - correct.cpu().double())
+    accepted = torch.arange(1, len(tie) + 1, dtype=torch.float64)
+    return accepted / len(tie), (errors / sizes).repeat_interleave(sizes).cumsum(0) / accepted
+
+
+def risk_coverage_area(confidences: Tensor, correct: Tensor) -> float:
+    """The area under the `risk_coverage` curve. Lower is better."""
+    return float(risk_coverage(confidences, correct)[1].mean())
