@@ -1,62 +1,133 @@
-"""Newton's method for a softmax model whose weights have Gaussian priors and may be held at zero or above."""
+"""Newton's method for a softmax model whose weights have a Gaussian prior and may be held at zero or above."""
+
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 #: Stop when a step promises to gain less than this many nats over all the rows together.
 TOLERANCE = 0.005
-#: Most weights that may leave zero in one step. The Hessian covers only the others, so it stays small.
+#: Most weights that may leave zero in an early step. The Hessian leaves out the rest, so it stays small.
 ENTRANTS = 24
 MAX_STEPS = 100
 #: Values in one block of the Hessian's sum, sized to stay in the cache.
 BLOCK_VALUES = 2**19
+#: The strengths of `Prior.tie` that are tried.
+TIES = (10.0, 100.0, 1e3, 1e4, 1e5)
+#: Choosing the tie takes the whole Hessian, so it is skipped for more weights than this.
+MAX_TIED = 1536
 
 
-def fit_softmax(terms: Tensor, offset: Tensor, mean: Tensor, precision: Tensor, signed: Tensor) -> Tensor:
-    """The most probable weights, given that each row's right choice has terms and an offset of zero.
+@dataclass(frozen=True)
+class Prior:
+    """What is believed of the weights before any row is seen. Tensors are (weights,).
 
-    The problem is convex, so the answer does not depend on the path to it.
-
-    Args:
-        terms: (weights, choices, rows), each relative to the row's right choice.
-        offset: (choices, rows) added to the scores.
-        mean: (weights,) the prior's centre, in float64.
-        precision: (weights,) one over the prior's variance.
-        signed: (weights,) mask of the weights that may be negative.
+    Attributes:
+        mean: The centre, in float64.
+        precision: One over the variance, in float64.
+        signed: Whether the weight may be negative.
+        family: A number shared by weights that play the same part, and have the same mean and precision.
+        tie: How many times harder a weight is drawn to its family's average than to the centre.
     """
-    flat = terms.flatten(1)
 
-    def evaluate(weights: Tensor) -> tuple[float, Tensor]:
-        scores = (weights.float() @ flat).view_as(offset) + offset
-        normalizer = scores.logsumexp(0)
-        loss = normalizer.double().sum() + precision @ (weights - mean).square() / 2
-        # The floor keeps products clear of denormal numbers, which are a hundred times slower.
-        return float(loss), (scores - normalizer).clamp_(min=-30).exp_()
+    mean: Tensor
+    precision: Tensor
+    signed: Tensor
+    family: Tensor
+    tie: float = 0.0
 
-    weights = torch.zeros_like(mean)
-    loss, probabilities = evaluate(weights)
+    def gradient(self, weights: Tensor) -> Tensor:
+        """The gradient of `loss`."""
+        average = (self.family.bincount(weights) / self.family.bincount())[self.family]
+        return self.precision * (weights - self.mean + self.tie * (weights - average))
+
+    def loss(self, weights: Tensor) -> float:
+        """Minus the logarithm of the density, up to a constant."""
+        return float(self.gradient(weights) @ (weights - self.mean)) / 2
+
+    def hessian(self, places: Tensor) -> Tensor:
+        """The Hessian of `loss` among the weights at some positions."""
+        family, identity = self.family[places], torch.eye(len(places), dtype=torch.float64)
+        averaging = (family[:, None] == family).double() / self.family.bincount()[family]
+        return self.precision[places] * (identity + self.tie * (identity - averaging))
+
+
+def fit_softmax(terms: Tensor, offset: Tensor, prior: Prior) -> Tensor:
+    """The most probable (weights,), given that each row's right choice has terms and an offset of zero.
+
+    ``terms`` is (weights, choices, rows), and ``offset`` (choices, rows) is added to the scores. The problem
+    is convex, so the answer does not depend on the path to it.
+
+    Free weights suit charts of unlike quality, but among equals they only fit noise and lose to the plain
+    average. So the families are then tied, as hard as Akaike's criterion advises.
+    """
+    weights = _descend(terms, offset, prior, torch.zeros_like(prior.mean))
+    if len(weights) > MAX_TIED or len(prior.family.unique()) == len(weights):
+        return weights
+    _, probabilities = _evaluate(terms, offset, weights)
+    everything = torch.arange(len(weights))
+    gradient = (terms.flatten(1) @ probabilities.flatten()).double()
+    hessian = _hessian(terms, everything, probabilities)
+
+    def criterion(tie: float) -> float:
+        """The loss expected on new rows, by the quadratic model around the untied weights."""
+        tied = replace(prior, tie=tie)
+        total = hessian + tied.hessian(everything)
+        linear = total @ weights - gradient - tied.gradient(weights)
+        moved = solve_bounded(total, linear, prior.signed, prior.signed | (weights > 0))
+        step, free = moved - weights, moved != 0
+        freedom = torch.linalg.solve(total[free][:, free], hessian[free][:, free]).trace()
+        return float(gradient @ step + step @ hessian @ step / 2 + freedom)
+
+    # A tie gives every chart some weight, and so a forward pass; it must earn that with a nat.
+    tie = min((0.0, *TIES), key=lambda tie: criterion(tie) + bool(tie))
+    return _descend(terms, offset, replace(prior, tie=tie), weights, hessian) if tie else weights
+
+
+def _evaluate(terms: Tensor, offset: Tensor, weights: Tensor) -> tuple[float, Tensor]:
+    """The cross-entropy summed over the rows, and the (choices, rows) probabilities."""
+    scores = (weights.float() @ terms.flatten(1)).view_as(offset) + offset
+    normalizer = scores.logsumexp(0)
+    # The floor keeps products clear of denormal numbers, which are far slower.
+    return float(normalizer.double().sum()), (scores - normalizer).clamp_(min=-30).exp_()
+
+
+def _descend(
+    terms: Tensor, offset: Tensor, prior: Prior, weights: Tensor, known: Tensor | None = None
+) -> Tensor:
+    """Take Newton steps from the weights. A ``known`` Hessian of the cross-entropy serves for every step."""
+    loss, probabilities = _evaluate(terms, offset, weights)
+    loss += prior.loss(weights)
     for _ in range(MAX_STEPS):
-        gradient = (flat @ probabilities.flatten()).double() + precision * (weights - mean)
-        inside = signed | (weights > 0)
-        pull = torch.where(inside, 0, -gradient).clamp(min=0)
-        # Ties enter together, so that duplicate charts share their weight.
-        least = pull.topk(min(max(ENTRANTS, int(inside.sum()) // 2), len(pull))).values[-1]
-        moving = (inside | ((pull > 0) & (pull >= least))).nonzero().squeeze(1)
-        hessian = _hessian(terms, moving, probabilities) + precision[moving].diag()
+        gradient = (terms.flatten(1) @ probabilities.flatten()).double() + prior.gradient(weights)
+        inside = prior.signed | (weights > 0)
+        if known is None:
+            moving = (inside | _entrants(gradient, inside)).nonzero().squeeze(1)
+            hessian = _hessian(terms, moving, probabilities) + prior.hessian(moving)
+        else:
+            moving = torch.arange(len(weights))
+            hessian = known + prior.hessian(moving)
         linear = hessian @ weights[moving] - gradient[moving]
         step = -weights
-        step[moving] += solve_bounded(hessian, linear, signed[moving], inside[moving])
+        step[moving] += solve_bounded(hessian, linear, prior.signed[moving], inside[moving])
         if -float(gradient @ step) < TOLERANCE:
             return weights + step
         for halvings in range(12):
             trial = weights + step / 2**halvings
-            trial_loss, probabilities = evaluate(trial)
-            if trial_loss < loss:
+            trial_loss, probabilities = _evaluate(terms, offset, trial)
+            if (trial_loss := trial_loss + prior.loss(trial)) < loss:
                 break
         else:
             break
         weights, loss = trial, trial_loss
     return weights
+
+
+def _entrants(gradient: Tensor, inside: Tensor) -> Tensor:
+    """The mask of the weights at zero that gain most by leaving it."""
+    pull = torch.where(inside, 0, -gradient).clamp(min=0)
+    count = min(max(ENTRANTS, int(inside.sum()) // 2), len(pull))
+    return (pull > 0) & (pull >= pull.topk(count).values[-1])
 
 
 def _hessian(terms: Tensor, moving: Tensor, probabilities: Tensor) -> Tensor:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from logifold.voting.outputs import LOG_ZERO
 
-#: The columns of a chart's weights. A partial chart has them all, and a full chart the first three.
-TERMS = ("gap", "certain gap", "probability", "lead", "offset")
+#: The columns of a chart's weights. A partial chart has them all, and a full chart the first three. The
+#: others are the same for all of a chart's targets, and raise its classes against those it does not know.
+TERMS = ("gap", "certain gap", "probability", "lead", "conviction", "offset")
 #: The band into which `unit_scale` brings a chart's lower-quartile margin.
-MARGINS = (0.5, 4.0)
+MARGINS = (0.25, 8.0)
 #: From this many targets on, a row fills the vector registers and transposing costs more than it saves.
 LONG_ROW = 64
 
@@ -25,7 +26,7 @@ def unit_scale(logits: Tensor) -> float:
     The floor and the priors are in nats, which would flatten cosine similarities and clip naive Bayes.
 
     >>> unit_scale(torch.tensor([[0.0, 2.0]])), unit_scale(torch.tensor([[0.0, 40.0]]))
-    (1.0, 0.1)
+    (1.0, 0.2)
     """
     top = logits.topk(2, dim=1).values.cpu().double()
     margins = top[:, 0] - top[:, 1]
@@ -63,22 +64,32 @@ class Reading:
         odds = gap.clamp_(min=-10 - math.log(n_targets)).exp()
         return Reading(gap, odds, odds.sum(0).reciprocal())
 
+    @property
+    def lead(self) -> Tensor:
+        """(rows,) how far the answer stands above the mean target."""
+        return -self.gap.mean(0)
+
+    @property
+    def conviction(self) -> Tensor:
+        """(rows,) the certainty on a logarithmic scale, which levels off past 99.9%."""
+        return -(1.001 - self.certainty).log()
+
     def terms(self, output: Tensor, partial: bool) -> Tensor:
         """The `TERMS` at some outputs of each row: (choices, rows) to (terms, choices, rows)."""
         gap = self.gap.gather(0, output)
         terms = [gap, gap * self.certainty, self.odds.gather(0, output) * self.certainty]
         if partial:
-            terms += [-self.gap.mean(0).expand_as(gap), torch.ones_like(gap)]
+            terms += [row.expand_as(gap) for row in (self.lead, self.conviction, gap.new_ones(1))]
         return torch.stack(terms)
 
     def ballot(self, weights: list[float]) -> Tensor:
         """The weighted sum of the `TERMS` for every target, (targets, rows), less the constant offset."""
-        gap, certain_gap, probability, lead = weights
+        gap, certain_gap, probability, lead, conviction = weights
         ballot = self.gap * (gap + certain_gap * self.certainty)
         if probability:
             ballot.addcmul_(self.odds, self.certainty, value=probability)
-        if lead:
-            ballot.sub_(self.gap.mean(0), alpha=lead)
+        if lead or conviction:
+            ballot += lead * self.lead + conviction * self.conviction
         return ballot
 
     def roots(self) -> Tensor:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from logifold.voting.evidence import Evidence
-from logifold.voting.glued_newton import fit_softmax
+from logifold.voting.glued_newton import Prior, fit_softmax
 from logifold.voting.glued_terms import TERMS, Reading, unit_scale
 from logifold.voting.targets import owners, spread
 
 #: The prior's standard deviation for the weight of each of the `TERMS`.
-DEVIATIONS = (0.35, 0.25, 1.0, 0.5, 2.0)
+DEVIATIONS = (0.5, 0.25, 1.0, 0.5, 0.5, 3.0)
 #: With more classes than this, each row is fitted on its label and a sample of its rivals.
 SHORTLIST = 32
 #: Values that the fit may hold. Rows beyond them are left out, at random.
@@ -71,13 +71,16 @@ def fit_trust(evidence: Evidence) -> Trust:
         values = table.expand(used.shape)[used]
         return torch.cat([values, values.new_tensor([for_frequency])])
 
-    fitted = fit_softmax(
-        terms,
-        offset,
+    # Charts are of one family if they have the same targets, in whatever order.
+    families: dict[frozenset[tuple[int, ...]], int] = {}
+    family = [families.setdefault(frozenset(atlas.charts[name]), len(families)) for name in names]
+    prior = Prior(
         mean=pack(mean, 0).double(),
         precision=pack(torch.tensor(DEVIATIONS), 1).double() ** -2,
         signed=pack(torch.tensor([term == "offset" for term in TERMS]), False),
-    ).float()
+        family=pack(1 + torch.tensor(family)[:, None] * len(TERMS) + torch.arange(len(TERMS)), 0),
+    )
+    fitted = fit_softmax(terms, offset, prior).float()
     weights = torch.zeros(used.shape).masked_scatter(used, fitted[:-1])
     bias = weights[:, -1] @ knows + fitted[-1] * frequency
     return Trust(scales, weights[:, :-1].contiguous(), bias - bias.mean())
