@@ -20,8 +20,7 @@ def read_array(file: File) -> tuple[np.ndarray, Rows]:
             saved = _load(file)
             try:
                 array = _as_array(_choose(saved, file), file)
-                named = isinstance(saved, Mapping) and isinstance(file.id, str) and file.id in saved
-                ids = _as_array(saved[file.id], file) if named else None
+                ids = _ids(saved, file)
             finally:
                 if isinstance(saved, np.lib.npyio.NpzFile):
                     saved.close()
@@ -62,6 +61,17 @@ def _choose(saved: Any, file: File) -> Any:
         fault = f"holds {len(keys)} arrays" if file.key is None else f"has no array {file.key!r}"
         raise file.refusal(f"the file {fault}. Set `key` to one of: {listing(keys)}.")
     return saved[keys[file.key]]
+
+
+def _ids(saved: Any, file: File) -> np.ndarray | None:
+    # A manifest's default `id` reaches every file, including those with no room for ids.
+    if not isinstance(saved, Mapping) or len(saved) == 1 or not isinstance(file.id, str):
+        return None
+    if file.id not in saved:
+        raise file.refusal(
+            f"the file has no array {file.id!r}. Set `id` to false or one of: {listing(saved)}."
+        )
+    return _as_array(saved[file.id], file)
 
 
 def _as_array(saved: Any, file: File) -> np.ndarray:

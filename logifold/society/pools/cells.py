@@ -26,6 +26,11 @@ def is_fraction(cell: str) -> bool:
     return is_number(cell) and not is_whole(cell)
 
 
+def is_between_integers(cell: str) -> bool:
+    """Whether the cell is a number such as 0.25, unlike 3 and 3.0."""
+    return is_number(cell) and not float(cell.replace(",", ".").removesuffix("%")).is_integer()
+
+
 def mostly(truths: Sequence[bool]) -> bool:
     """Whether more than half hold, so that one bad cell does not change what its column is."""
     return 2 * sum(truths) > len(truths)

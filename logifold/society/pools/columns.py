@@ -1,7 +1,7 @@
 """Matching the names in a header to a chart's targets."""
 
 from collections.abc import Collection, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from logifold.errors import listing
 from logifold.society.pools.cells import counts_from, words
@@ -9,6 +9,8 @@ from logifold.society.pools.files import File
 
 #: Per output, the names of its classes as text.
 TextTargets = Sequence[Sequence[str]]
+#: The most words that a header may put before or after every class name.
+_AFFIX_WORDS = 4
 
 
 def match_columns(names: list[str], targets: TextTargets, classes: Collection[str], file: File) -> list[int]:
@@ -17,21 +19,27 @@ def match_columns(names: list[str], targets: TextTargets, classes: Collection[st
     A header that names no class leaves the columns in the order of the targets.
     """
     in_order = list(range(len(targets)))
-    stems = _stems(names)
-    start = counts_from([" ".join(stem) for stem in stems])
     owner = {name: output for output, target in enumerate(targets) for name in target}
-    found = [owner.get(name) for name in names]
-    if None in found:
-        found = max(found, *_loose_matches(names, targets), key=lambda match: -match.count(None))
+    found = exact = [owner.get(name) for name in names]
+    stems = _stems(names)
+    if None in exact:
+        spelled = {words(" ".join(target)): output for output, target in enumerate(targets)}
+        loose = [[spelled.get(name) if name else None for name in stem] for stem in stems]
+        found = min(exact, *loose, key=lambda match: match.count(None))
+    # pandas numbers unnamed columns 0, 1, 2; other programs write V1, V2, V3 or p0, p1, p2.
+    numbered = counts_from(names) == 0 or (
+        not any(name in classes for name in names)
+        and counts_from([" ".join(name) for name in stems[-1]]) is not None
+    )
     if set(found) == set(in_order):
-        if start is not None and found != in_order and (start == 0 or names[0] != "1"):
+        if numbered and found != in_order and any(name.isdecimal() for name in owner):
             raise file.refusal(
                 f"the columns {listing(names)} may be classes or mere positions, and the targets are in "
                 "another order. If they are classes, list `targets` in the header's order; if not, name the "
-                "columns after their classes."
+                "columns output_a, output_b and so on."
             )
         return sorted(in_order, key=lambda column: found[column] or 0)
-    if start is not None:
+    if numbered:
         return in_order
     named = any(output is not None for output in found)
     for column, (name, output) in enumerate(zip(names, found, strict=True)):
@@ -63,25 +71,17 @@ def stands_for_first(name: str, targets: TextTargets, classes: Collection[str], 
     return False
 
 
-def _loose_matches(names: list[str], targets: TextTargets) -> list[list[int | None]]:
-    """Each column's target apart from case and punctuation, and then apart from a shared ``prob_`` too."""
-    joined = [" ".join(target) for target in targets]
-    whole, header = [words(name) for name in joined], [words(name) for name in names]
-    matches = []
-    for ours, theirs in ((header, whole), (_stems(names), whole), (_stems(names), _stems(joined))):
-        owner = {name: output for output, name in enumerate(theirs) if name}
-        matches.append([owner.get(name) for name in ours])
-    return matches
-
-
-def _stems(names: list[str]) -> list[tuple[str, ...]]:
-    """The words of each name, less those that all start or end with.
+def _stems(names: list[str]) -> list[list[tuple[str, ...]]]:
+    """The names as words, less more and more of the words that all of them start or end with.
 
     >>> _stems(["prob_cat", "prob_sea_lion"])
-    [('cat',), ('sea', 'lion')]
+    [[('prob', 'cat'), ('prob', 'sea', 'lion')], [('cat',), ('sea', 'lion')]]
     """
-    stems = [words(name) for name in names]
-    for _ in ("start", "end"):
-        shared = len(commonprefix(stems))
-        stems = [stem[shared:][::-1] for stem in stems]
-    return stems
+    spelled = [words(name) for name in names]
+
+    def shared(parts: list[tuple[str, ...]]) -> range:
+        alike = takewhile(lambda column: len(set(column)) == 1, zip(*parts, strict=False))
+        return range(min(len(list(alike)), _AFFIX_WORDS) + 1)
+
+    starts, ends = shared(spelled), shared([name[::-1] for name in spelled])
+    return [[name[start : len(name) - end] for name in spelled] for start in starts for end in ends]

@@ -107,7 +107,10 @@ def _hot_columns(values: np.ndarray, file: File) -> Tensor:
     hot = values == 1
     wrong = (hot.sum(1) != 1) | ((values != 0).sum(1) != 1)
     if wrong.any():
-        raise file.refusal(f"row {wrong.argmax()} is not one-hot. Give each row a single 1 among zeros.")
+        other = ", or name the one column of labels with `key`" if file.is_table else ""
+        raise file.refusal(
+            f"row {wrong.argmax()} is not one-hot. Give each row a single 1 among zeros{other}."
+        )
     return torch.tensor(hot.argmax(1))
 
 
@@ -144,6 +147,12 @@ def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Row
         chosen = _label_columns(table, columns, known)
         ids = [column for column in columns if column not in chosen]
     if len(chosen) == 1:
+        name = table.name(chosen[0])
+        if name in known and not is_number(name or "") and names[1:] != [name]:
+            raise file.refusal(
+                f"the only column is named after the class {name!r}, like a part of one-hot rows. "
+                "Save a column for every class, or call this one `label`, or set `header: false`."
+            )
         labels = _positions(table.text(chosen[0]), classes, file, may_be_names=table.is_text(chosen[0]))
     else:
         labels = _one_hot_classes(table, chosen, names)[_hot_columns(table.numbers(chosen), file)]

@@ -34,9 +34,9 @@ def read_outputs(
 ) -> tuple[Tensor, list[str] | None]:
     """Read one file of outputs of the given kind.
 
-    Returns (rows, targets) logits, whatever the kind, and the rows' ids if the file has any. ``targets`` lists
-    the classes of each output. Given all the ``classes``, a header that names one outside the targets is
-    refused. The other keywords are those of a manifest.
+    Returns (rows, targets) logits, whatever the kind, and the rows' ids if the file has any. ``targets``
+    lists the classes of each output. Given all the ``classes``, a header that names one outside the targets
+    is refused. The other keywords are those of a manifest.
     """
     file = File(Path(path), f"Chart {chart!r}", header, id, separator, key)
     file.require()
@@ -116,7 +116,7 @@ def _unnamed_id(table: Table, columns: list[int], n_targets: int, classes: Colle
     if len(text) == 1:
         return text
     first, cells = columns[0], table.head[columns[0]]
-    if first not in free or len(set(cells)) < len(cells) or any(map(is_fraction, cells)):
+    if first not in free or len(set(cells)) < min(len(cells), 3) or any(map(is_fraction, cells)):
         return []
     if not all(map(is_whole, cells)):
         return [first] if len(cells) < 3 and not any(map(is_number, cells)) else []
@@ -126,8 +126,8 @@ def _unnamed_id(table: Table, columns: list[int], n_targets: int, classes: Colle
         return []
     if len(columns) == n_targets and len(cells) > 2 and table.file.id is None:
         raise table.file.refusal(
-            f"the first column, {listing(cells, 3)}, could be an id or an output. Set `id: 0` if it is an id, "
-            "or `id: false` if it is an output."
+            f"the first column, {listing(cells, 3)}, could be an id or an output. Set `id: 0` if it is an "
+            "id, or `id: false` if it is an output."
         )
     return [first] if len(columns) == n_targets + 1 else []
 

@@ -34,7 +34,7 @@ class Shelf:
         self.spill: IO[bytes] | None = None
 
     def put_array(self, array: np.ndarray, file: File, kind: str, n_targets: int) -> Reader:
-        """Keep a file's array. A ``.npy`` file that does not fit stays in place, and is checked as it is read."""
+        """Keep a file's array. A ``.npy`` file that does not fit stays in place, and is checked when read."""
         size = len(array) * n_targets * (array.itemsize if kind == "logits" else 8)
         if size <= self.room or not isinstance(array, np.memmap):
             return self.put(array_logits(array, file, kind, n_targets), file)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from logifold.errors import listing
-from logifold.society.pools.cells import counts_from, is_fraction, is_id_name, mostly
+from logifold.society.pools.cells import counts_from, is_between_integers, is_fraction, is_id_name, mostly
 from logifold.society.pools.files import File
 from logifold.society.pools.rows import Rows, identified_rows
 
@@ -63,10 +63,13 @@ class Table(ABC):
             return None
         if isinstance(setting, str) and setting in (self.names or ()):
             return (self.names or []).index(setting)
-        if setting is True:
-            return 0
-        if isinstance(setting, int) and 0 <= setting < len(self.head):
-            return setting
+        if isinstance(setting, int) and 0 <= (column := 0 if setting is True else setting) < len(self.head):
+            if any(is_between_integers(cell) for cell in self.head[column]):
+                raise self.file.refusal(
+                    f"`id` points at column {column}, which holds outputs such as {self.head[column][0]}. "
+                    "Correct `id`, or set `id: false` for this file."
+                )
+            return column
         found = "It has no header" if self.names is None else f"Its columns are {listing(self.names)}"
         raise self.file.refusal(
             f"there is no id column {setting!r}. {found}. Set `id` to a name, a position from 0, or false."
