@@ -77,12 +77,12 @@ def draw_graph(graph: Graph, ax: "Axes | None" = None, limit: int = 100) -> "Axe
             arrows[tail, head][pattern] = None
             depth[tail] = max(depth.get(tail, 0), steps)
     depth |= dict.fromkeys(sorted({path.value for path in paths}), max(depth.values()) + 1)
-    place = {}
+    place: dict[Graph | Value, np.ndarray] = {}
     for x in set(depth.values()):
         column = [vertex for vertex in depth if depth[vertex] == x]
         # Odd columns are shifted, so that an arrow which skips one misses its vertices.
         place |= {
-            v: np.array([x, -(row + 0.5 + 0.2 * (x % 2)) / len(column)]) for row, v in enumerate(column)
+            v: np.array([x, -(row + 0.5 + 0.4 * (x % 2)) / len(column)]) for row, v in enumerate(column)
         }
     for (tail, head), patterns in arrows.items():
         style = {"arrowstyle": "->", "color": "0.5", "shrinkA": 6, "shrinkB": 12}

@@ -94,6 +94,10 @@ class FuzzyGraph:
         graph._set(space, guard, arrow, sinks)
         return graph
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FuzzyGraph":
+        # A graph never changes, and its arrows know their sinks by identity.
+        return self
+
     @staticmethod
     def from_graph(graph: Graph) -> "FuzzyGraph":
         """A crisp graph as a fuzzy one, with a point as the sink of each of its values (2.11)."""

@@ -22,7 +22,7 @@ EPSILON = 2.0**-52
 #: Magnitudes are raised to this inside a bound, so that the bound also covers underflow.
 TINY = 1e-140
 
-fractions = np.frompyfunc(Fraction, 1, 1)
+fractions: Callable[[Any], np.ndarray] = np.frompyfunc(Fraction, 1, 1)
 
 
 def _magnitude(values: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ class Affine:
         return self._derived(
             self._matrix.where(keep, 0),
             self._error.where(keep, 0),
-            lambda columns: np.where(keep.numpy(), self._exact(columns), Fraction(0)),
+            lambda columns: np.where(keep.numpy(), self._exact(columns), fractions([0])),
         )
 
     def _widened(self, before: int, after: int) -> "Affine":

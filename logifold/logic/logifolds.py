@@ -90,14 +90,14 @@ class Logifold:
 
     def weights(self, points: Any) -> Tensor:
         """Each chart's weight, which is 0 outside its domain. Shape (rows, charts)."""
-        points = _batch(points)
+        points = as_batch(points)
         return _shares(
             torch.stack([chart._weights(points) for chart in self.charts], dim=1), "The charts' weights"
         )
 
     def membership(self, points: Any) -> Tensor:
         """How far each (point, class) belongs to the space (equation 3.2). Shape (rows, classes)."""
-        points = _batch(points)
+        points = as_batch(points)
         total = torch.zeros(len(points), self.n_classes, dtype=torch.float64)
         for chart, weight in zip(self.charts, self.weights(points).T, strict=True):
             if (rows := weight > 0).any():
@@ -110,6 +110,6 @@ class Logifold:
         return membership.argmax(1).where(membership.any(1), STAR)
 
 
-def _batch(points: Any) -> Tensor:
+def as_batch(points: Any) -> Tensor:
     """Tensors stay as they are, since a chart may be a network with a type and a device of its own."""
     return points if isinstance(points, Tensor) else as_numbers(points, "Points")

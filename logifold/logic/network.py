@@ -65,8 +65,8 @@ def _read(
         elif not (_is(module, nn.Flatten) and (module.start_dim, module.end_dim) == (1, -1)):
             raise LogifoldError(
                 f"{name} is the unsupported layer {type(module).__name__}. Pass an nn.Sequential or a list "
-                f"of Linear, {', '.join(kind.__name__ for kind in activations)}, Flatten, Dropout and Identity, "
-                "which may end in a softmax over the outputs."
+                f"of Linear, {', '.join(kind.__name__ for kind in activations)}, Flatten, Dropout and "
+                "Identity, which may end in a softmax over the outputs."
                 + (" `fuzzy_from_network` takes Sigmoid." if _is(module, nn.Sigmoid) else "")
             )
     if width is None:
