@@ -42,6 +42,8 @@ FORMS = {
     "names-default.csv": table(NAMES),
     "positions.csv": table({"class_id": LABELS}),
     "floats.csv": table({"y": LABELS * 1.0}),
+    "exponents.csv": table({"y": LABELS * 1.0}, float_format="%.0E"),
+    "remarks.csv": table({"label": NAMES, "remark": "seen"}),
     "index.csv": table(LABELS, index=True),
     "bare-index.csv": table(LABELS, index=True, header=False),
     "excel.csv": table({"label": NAMES}, encoding="utf-8-sig", lineterminator="\r\n\r\n"),
@@ -101,6 +103,11 @@ def test_integers_are_positions_unless_the_classes_are_integers(tmp_path):
     assert read_labels(tmp_path / "y.npy", ["2", "0", "1"])[0].tolist() == [0, 1, 2]
     assert read_labels(tmp_path / "y.npy", [2, 0, 1])[0].tolist() == [1, 2, 0]
     assert "classes themselves" in refusal(read_labels, tmp_path / "y.npy", [1, 2, 3])
+
+
+def test_names_match_apart_from_what_cannot_be_seen(tmp_path):
+    np.save(tmp_path / "y.npy", ["cafe\u0301", "sea\xa0lion "])
+    assert read_labels(tmp_path / "y.npy", ["sea lion", "caf\xe9"])[0].tolist() == [1, 0]
 
 
 def test_truth_values(tmp_path):

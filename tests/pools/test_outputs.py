@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.pools.helpers import CLASSES, FRAME, IDS, LOGITS, PROBS, SHUFFLE, outputs, refusal
+from logifold.errors import LogifoldError
+from tests.pools.helpers import CLASSES, FRAME, IDS, LABELS, LOGITS, NAMES, PROBS, SHUFFLE, outputs, refusal
 
 TENSOR = torch.tensor(LOGITS)
 PLAIN = FRAME.to_csv(index=False)
@@ -50,6 +51,8 @@ FORMS = {
     "reordered.csv": FRAME[["dog", "fox", "cat"]].to_csv,
     "prefixed.csv": FRAME[["dog", "fox", "cat"]].add_prefix("prob_").to_csv,
     "capitals.csv": FRAME[["dog", "fox", "cat"]].rename(columns=str.title).add_suffix(" score").to_csv,
+    "remarks.csv": FRAME.assign(label=LABELS, guess=NAMES).to_csv,
+    "remarks.parquet": pd.DataFrame(LOGITS, columns=["a", "b", "c"]).assign(guess=NAMES).to_parquet,
     "numbered.csv": headed("V1", "V2", "V3"),
     "other-names.csv": headed("a", "b", "c"),
     "excel.csv": text(PLAIN.replace(",", ";").replace("\n", ";;\r\n") + ";;;;\r\n", "utf-8-sig"),
@@ -89,6 +92,8 @@ IDENTIFIED = {
     "default-names.csv": (pd.DataFrame(LOGITS, index=pd.Index(IDS, name="id")).to_csv, {}, IDS),
     "index.csv": (FRAME.set_axis(NUMBERS).to_csv, {}, NUMBERS),
     "numbers.csv": (FRAME.set_axis(pd.Index(NUMBERS, name="patient")).to_csv, {}, NUMBERS),
+    "floats.csv": (FRAME.assign(id=SHUFFLE + 100.0).to_csv, {}, NUMBERS),
+    "beside-remarks.csv": (FRAME.assign(guess=NAMES, patient=NUMBERS).to_csv, {}, NUMBERS),
     "named.csv": (WITH_IDS.assign(row=NUMBERS).to_csv, {"id": "row"}, NUMBERS),
     "position.csv": (text(FRAME.assign(x=NUMBERS).to_csv(index=False, header=False)), {"id": 3}, NUMBERS),
     "ignored.csv": (WITH_IDS.to_csv, {"id": False}, None),
@@ -242,7 +247,8 @@ REFUSED = {
     "some-classes.csv": (FRAME[["dog", "cat"]].to_csv, "'dog', 'cat', as the chart's `targets`"),
     "id-for-a-class.csv": (text(WITH_IDS.drop(columns="fox").to_csv(index=False)), "2 columns"),
     "index-for-a-class.csv": (text(FRAME[["dog", "cat"]].to_csv(header=False)), "`id: 0`"),
-    "extra.csv": (FRAME.assign(label=1).to_csv, "'label'"),
+    "extra.csv": (FRAME.assign(wolf=0.5).to_csv, "'wolf'"),
+    "repeated-patient.csv": (FRAME.assign(patient=[IDS[1], *IDS[1:]]).to_csv, "several rows"),
     "unknown-class.csv": (headed("fox", "cat", "wolf"), "'wolf'"),
     "repeated-class.csv": (headed("fox", "cat", "cat"), "does not match"),
     "repeated-id.csv": (WITH_IDS.assign(id=[IDS[1], *IDS[1:]]).to_csv, "'img_001.png' is on several rows"),
@@ -300,6 +306,30 @@ def test_scores_are_not_probabilities(tmp_path, kind):
 def test_wrong_settings(tmp_path, settings, cause):
     (tmp_path / "x.csv").write_text(PLAIN)
     assert cause in refusal(outputs, tmp_path / "x.csv", **settings)
+
+
+def test_numbers_in_brackets_are_not_taken_for_ids(tmp_path):
+    (tmp_path / "x.csv").write_text("(0.5),0.5\n(1.5),1.5\n(2.5),2.5\n")
+    assert "(0.5)" in refusal(outputs, tmp_path / "x.csv", ["cat", "dog"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", ["npy", "npz", "pt", "safetensors", "parquet", "CSV"])
+def test_damaged_bytes_are_read_or_refused(tmp_path, suffix):
+    path = tmp_path / f"plain.{suffix}"
+    FORMS[path.name](path)
+    clean, draw, refused = path.read_bytes(), np.random.default_rng(0), 0
+    for _ in range(60):
+        damaged = bytearray(clean)
+        for place in draw.integers(-200, 200, size=2):
+            damaged[place] = draw.integers(256)
+        path.write_bytes(damaged)
+        try:
+            assert outputs(path)[0].isfinite().all()
+        except LogifoldError as error:
+            assert path.name in str(error)
+            refused += 1
+    assert refused
 
 
 def test_a_pickle_is_never_run(tmp_path):

@@ -31,6 +31,16 @@ def is_between_integers(cell: str) -> bool:
     return is_number(cell) and not float(cell.replace(",", ".").removesuffix("%")).is_integer()
 
 
+def is_missing(cell: str) -> bool:
+    """Whether the cell is how pandas, R or a spreadsheet writes a missing number."""
+    return cell.upper() in ("", "NA", "N/A", "#N/A", "NULL", "NONE")
+
+
+def is_text(cell: str) -> bool:
+    """Whether the cell is no attempt at a number, as ``(0.25)`` is."""
+    return not (is_number(cell) or is_missing(cell) or re.fullmatch(r"\W*\d+\.\d+\W*", cell))
+
+
 def mostly(truths: Sequence[bool]) -> bool:
     """Whether more than half hold, so that one bad cell does not change what its column is."""
     return 2 * sum(truths) > len(truths)

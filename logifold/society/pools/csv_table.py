@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from logifold.errors import LogifoldError
-from logifold.society.pools.cells import is_fraction, is_number
+from logifold.society.pools.cells import is_fraction, is_missing, is_number
 from logifold.society.pools.files import File
 from logifold.society.pools.tables import HEAD_ROWS, Table
 
@@ -75,7 +75,7 @@ class CsvTable(Table):
             raise self._not_a_number(line, cell) from None
 
     def _not_a_number(self, line: int, cell: str) -> LogifoldError:
-        if cell.upper() in ("", "NA", "N/A", "#N/A", "NULL", "NONE"):
+        if is_missing(cell):
             remedy = "A value is missing or NaN. Compute this row again."
         elif is_number(cell):
             remedy = DECIMAL_COMMAS if "," in cell else "Save fractions, not percentages."

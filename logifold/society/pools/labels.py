@@ -1,6 +1,7 @@
 """Saved labels, in any format, as class positions."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from logifold.voting.targets import ClassName
 _TRUTH = {"true": 1, "false": 0}
 # A leading zero marks a name, such as 010, and never a position.
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,30})")
-_FLOAT = re.compile(r"-?(0|[1-9]\d*)\.\d*(e[-+]?\d+)?", re.IGNORECASE)
+_FLOAT = re.compile(r"-?(0|[1-9]\d*)(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def read_labels(
@@ -63,6 +64,11 @@ def label_positions(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, R
     return _hot_columns(array, file), rows
 
 
+def _plain(name: str) -> str:
+    """A name apart from what cannot be seen, such as the separate accents of macOS's folder names."""
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ").strip()
+
+
 def _integer(cell: str) -> int | None:
     """The integer that a cell stands for, however it was written: 1, 1.0, 1.000e+00 or True."""
     if _INTEGER.fullmatch(cell):
@@ -74,9 +80,9 @@ def _integer(cell: str) -> int | None:
 
 def _positions(cells: list[str], classes: Sequence[ClassName], file: File, may_be_names: bool) -> Tensor:
     distinct = dict.fromkeys(cells)
-    names = {str(name).strip(): position for position, name in enumerate(classes)}
-    names |= {str(name): position for position, name in enumerate(classes)}
-    readings = [{cell: names.get(cell) for cell in distinct}] if may_be_names else []
+    names = {str(name): position for position, name in enumerate(classes)}
+    plain = {_plain(name): position for name, position in names.items()}
+    readings = [{cell: names.get(cell, plain.get(_plain(cell))) for cell in distinct}] if may_be_names else []
     if isinstance(classes[0], int):
         integers: dict[object, int] = {name: position for position, name in enumerate(classes)}
         remedy = "Use the classes themselves, since they are integers"
@@ -140,9 +146,15 @@ def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Row
     known = set(names)
     table = CsvTable(file, known, partial(_is_header, known)) if file.format == "CSV" else ParquetTable(file)
     columns = table.other_columns()
-    chosen = [column for column in columns if file.key is not None and table.name(column) == file.key]
-    if chosen:
-        ids = table.named_as_ids([column for column in columns if column not in chosen], known)
+    keys = (
+        [file.key]
+        if file.key is not None and file.key in (table.names or ())
+        else {"label", "labels"} - known
+    )
+    chosen = [column for column in columns if table.name(column) in keys]
+    if len(chosen) == 1:
+        others = [column for column in columns if column not in chosen]
+        ids = table.named_as_ids(others, known) or table.varied(others)
     else:
         chosen = _label_columns(table, columns, known)
         ids = [column for column in columns if column not in chosen]

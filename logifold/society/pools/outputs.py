@@ -9,7 +9,15 @@ from torch import Tensor
 
 from logifold.errors import listing
 from logifold.society.pools.arrays import read_array
-from logifold.society.pools.cells import counts_from, is_fraction, is_id_name, is_number, is_whole, mostly
+from logifold.society.pools.cells import (
+    counts_from,
+    is_fraction,
+    is_id_name,
+    is_number,
+    is_text,
+    is_whole,
+    mostly,
+)
 from logifold.society.pools.columns import TextTargets, match_columns, stands_for_first
 from logifold.society.pools.csv_table import DECIMAL_COMMAS, CsvTable
 from logifold.society.pools.files import File
@@ -65,7 +73,9 @@ def table_logits(
         else ParquetTable(file)
     )
     columns = table.other_columns()
-    ids = table.named_as_ids(columns, known) or _unnamed_id(table, columns, len(targets), known)
+    ids, remarks = table.named_as_ids(columns, known), _remarks(table, columns, named, known)
+    columns = [column for column in columns if column not in ids and column not in remarks]
+    ids = ids or table.varied(remarks) or _numeric_id(table, columns, len(targets), known)
     columns = [column for column in columns if column not in ids]
     if not columns:
         raise file.refusal("there is no column of outputs. Save one per target, or set `separator`.")
@@ -103,23 +113,23 @@ def _is_header(file: File, classes: Collection[str], first: list[str], later: li
     return False
 
 
-def _unnamed_id(table: Table, columns: list[int], n_targets: int, classes: Collection[str]) -> list[int]:
-    """The column that its cells show to be an id, though its name does not."""
-    if len(columns) < 2 or table.declared_id() is not None:
-        return []
+def _remarks(table: Table, columns: list[int], targets: TextTargets, classes: Collection[str]) -> list[int]:
+    """The columns that cannot be outputs, such as ids and predicted classes."""
     free = [column for column in columns if table.name(column) not in classes]
-    text = [
-        column
-        for column in free
-        if mostly([not is_number(cell) for cell in table.head[column]]) and len(set(table.head[column])) > 2
-    ]
-    if len(text) == 1:
-        return text
-    first, cells = columns[0], table.head[columns[0]]
-    if first not in free or len(set(cells)) < min(len(cells), 3) or any(map(is_fraction, cells)):
+    if set(table.names or ()) >= {name for target in targets for name in target}:
+        return [column for column in free if not any(map(is_fraction, table.head[column]))]
+    text = [column for column in free if mostly([is_text(cell) for cell in table.head[column]])]
+    # If every column is text, a refusal that quotes the first cell says most.
+    return text if len(text) < len(columns) else []
+
+
+def _numeric_id(table: Table, columns: list[int], n_targets: int, classes: Collection[str]) -> list[int]:
+    """The first column, if it is one too many and its cells show it to be an id."""
+    if len(columns) < 2 or table.declared_id() is not None or table.name(columns[0]) in classes:
         return []
-    if not all(map(is_whole, cells)):
-        return [first] if len(cells) < 3 and not any(map(is_number, cells)) else []
+    first, cells = columns[0], table.head[columns[0]]
+    if len(set(cells)) < min(len(cells), 3) or not all(map(is_whole, cells)):
+        return []
     if counts_from(cells) is None and not any(
         is_fraction(c) for other in columns[1:] for c in table.head[other]
     ):

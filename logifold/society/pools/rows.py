@@ -35,6 +35,9 @@ class Rows:
 def identified_rows(file: File, ids: list[str], note: str = "") -> Rows:
     """Rows that each have an id of their own."""
     remedy = "Give each row its own id, name another column with `id`, or set `id: false`."
+    # One missing value is enough for pandas to turn a column of integers into floats.
+    if all(name.endswith(".0") for name in ids):
+        ids = [name.removesuffix(".0") for name in ids]
     if "" in ids:
         raise file.refusal(f"row {ids.index('')} has no id. {remedy}")
     if len(set(ids)) < len(ids):

@@ -90,7 +90,15 @@ class Table(ABC):
             if (name := self.name(column))
             and name not in classes
             and is_id_name(name)
-            and not self.has_fractions(column)
+            and not any(map(is_between_integers, self.head[column]))
+        ]
+
+    def varied(self, columns: list[int]) -> list[int]:
+        """Those of the columns whose cells nearly all differ, as ids do even when one is repeated."""
+        return [
+            column
+            for column in columns
+            if len(set(self.head[column])) >= 0.9 * len(self.head[column]) and not self.has_fractions(column)
         ]
 
     def rows(self, count: int, found: list[int]) -> Rows:
