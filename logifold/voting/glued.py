@@ -21,7 +21,7 @@ from logifold.voting.targets import Targets, owners
 from logifold.voting.vote import Reasons, Vote
 
 #: Raised whenever the same evidence would give other buffers, so that saved fits go stale.
-ALGORITHM = 2
+ALGORITHM = 3
 #: Values that the correction's fit may hold. Rows beyond them are left out, at random.
 CORRECTION_VALUES = 2**25
 
@@ -65,7 +65,7 @@ class Glued(Rule):
         fitting = evidence if self.accuracy is None else evidence.for_choosing()
         for key, tensor in vars(fit_trust(fitting)).items():
             self.register_buffer(key, tensor)
-        self.register_buffer("correction", torch.zeros(len(self.atlas.classes), 0))
+        self.register_buffer("correction", self.bias.new_zeros(len(self.bias), 0))
         self._arrange()
         self._correct(fitting)
         certificate = {} if self.accuracy is None else self._certify(evidence, self.accuracy)
@@ -180,7 +180,8 @@ class Glued(Rule):
         if self.promise is None:
             return Vote(prediction, confidence, torch.ones_like(prediction, dtype=torch.bool), probabilities)
         accepted = self.promise.accepts(confidence)
-        sets = class_sets(probabilities, torch.where(accepted, self._cutoffs[1], self._cutoffs[0]))
+        cutoffs = torch.full_like(confidence, self._cutoffs[0]).masked_fill_(accepted, self._cutoffs[1])
+        sets = class_sets(probabilities, cutoffs)
         safe = safe_targets(sets, self.get_buffer("_thick"))
         return Vote(prediction, confidence, accepted, probabilities, class_set=sets, safe_target=safe)
 

@@ -25,8 +25,8 @@ def fit_correction(roots: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tenso
     ``roots`` is (outputs, rows) and ``scores`` (classes, rows). The matrix is (classes, outputs) and the
     bias (classes,).
     """
-    matrix = torch.zeros(len(scores), len(roots))
-    bias = torch.zeros(len(scores))
+    matrix = scores.new_zeros(len(scores), len(roots))
+    bias = scores.new_zeros(len(scores))
     # A class with no row is left out, or the correction would learn never to name it.
     seen, labels = labels.unique(return_inverse=True)
     scores = scores[seen].log_softmax(0).contiguous()
@@ -34,13 +34,13 @@ def fit_correction(roots: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tenso
     roots = roots - centre
     variances, directions = torch.linalg.eigh((roots @ roots.T).double() / len(labels))
     basis = (directions[:, -RANK:].T / variances.sum().clamp(min=1e-3).sqrt()).float()
-    features = torch.cat([basis @ roots, torch.full((1, len(labels)), INTERCEPT)])
+    features = torch.cat([basis @ roots, roots.new_full((1, len(labels)), INTERCEPT)])
 
     # Model 0 sees every row, and each of the others all but one fold. They are fitted side by side.
     fold = torch.randperm(len(labels), generator=torch.Generator().manual_seed(3)) % FOLDS
     training = (fold != torch.arange(-1, FOLDS)[:, None]).float()
     problem = _Ridge(features, scores, labels, training)
-    weights = torch.zeros(FOLDS + 1, len(seen), len(features))
+    weights = scores.new_zeros(FOLDS + 1, len(seen), len(features))
     best, best_loss = None, problem.held_out_loss(weights)
     previous = best_loss
     for penalty in PENALTIES:
@@ -92,7 +92,7 @@ class _Ridge:
 
     def solve(self, weights: Tensor, penalty: float, max_steps: int = 40) -> Tensor:
         """Descend from the weights by preconditioned conjugate gradients, each model with its own steps."""
-        inverse = torch.linalg.inv(self.blocks + penalty * torch.eye(len(self.features)))
+        inverse = torch.linalg.inv(self.blocks + penalty * torch.eye(len(self.features)).float())
 
         def dot(left: Tensor, right: Tensor) -> Tensor:
             return (left * right).sum((1, 2), keepdim=True)
@@ -105,7 +105,7 @@ class _Ridge:
         scores = weights @ self.features + self.scores
         loss, probabilities = objective(weights, scores)
         direction = last_gradient = torch.zeros_like(weights)
-        last_slope = torch.ones(len(weights), 1, 1)
+        last_slope = weights.new_ones(len(weights), 1, 1)
         mask = self.training[:, None]
         for _ in range(max_steps):
             residual = (probabilities * mask).scatter_add_(1, self.labels, -mask)

@@ -14,28 +14,36 @@ from logifold.voting.outputs import LOG_ZERO
 #: The columns of a chart's weights. A partial chart has them all, and a full chart the first three. The
 #: others are the same for all of a chart's targets, and raise its classes against those it does not know.
 TERMS = ("gap", "certain gap", "probability", "lead", "conviction", "offset")
-#: The band into which `unit_scale` brings a chart's lower-quartile margin.
-MARGINS = (0.25, 8.0)
+#: A chart is scaled up until the lower quartile of the margins between its top two outputs is this wide.
+LEAST_MARGIN = 0.25
+#: A chart is scaled down until, on its errors, the label's median gap is no wider than this.
+WIDEST_MISS = 3.0
 #: From this many targets on, a row fills the vector registers and transposing costs more than it saves.
 LONG_ROW = 64
 
 
-def unit_scale(logits: Tensor) -> float:
+def unit_scale(logits: Tensor, truth: Tensor) -> float:
     """The factor that gives (rows, targets) scores the size of a network's logits; 1 if they have it.
 
     The floor and the priors are in nats, which would flatten cosine similarities and clip naive Bayes.
+    ``truth`` is (rows,), the output that holds each label, or -1.
 
-    >>> unit_scale(torch.tensor([[0.0, 2.0]])), unit_scale(torch.tensor([[0.0, 40.0]]))
-    (1.0, 0.2)
+    >>> wrong = torch.zeros(5, dtype=torch.long)
+    >>> [unit_scale(torch.tensor([[0.0, score]] * 5), wrong) for score in (0.125, 2.0, 30.0)]
+    [2.0, 1.0, 0.1]
     """
-    top = logits.topk(2, dim=1).values.cpu().double()
-    margins = top[:, 0] - top[:, 1]
-    # A tie or an exact zero says nothing about the scale.
-    margins = margins[(margins > 1e-6) & (margins < -LOG_ZERO / 2)]
-    if not len(margins):
-        return 1.0
-    quartile = float(margins.kthvalue(len(margins) // 4 + 1).values)
-    return min(max(quartile, MARGINS[0]), MARGINS[1]) / quartile
+
+    def telling(gaps: Tensor) -> Tensor:
+        # A tie or an exact zero says nothing about the scale.
+        return gaps[(gaps > 1e-6) & (gaps < -LOG_ZERO / 2)].sort().values
+
+    top = logits.topk(2, dim=1).values.double()
+    # Wide margins alone are no fault: an accurate chart has them. Wide margins on its errors are.
+    misses = telling((top[:, 0] - logits.gather(1, truth.clamp(min=0)[:, None])[:, 0])[truth >= 0])
+    if len(misses) >= 5 and (miss := float(misses[len(misses) // 2])) > WIDEST_MISS:
+        return WIDEST_MISS / miss
+    margins = telling(top[:, 0] - top[:, 1])
+    return max(LEAST_MARGIN / float(margins[len(margins) // 4]), 1.0) if len(margins) else 1.0
 
 
 @dataclass(frozen=True)

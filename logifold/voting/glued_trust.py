@@ -44,14 +44,13 @@ def fit_trust(evidence: Evidence) -> Trust:
     labels = evidence.labels.cpu()
     choices, offset = _shortlist(evidence, names)
 
-    terms = torch.empty(sum(widths) + 1, *choices.shape)
+    terms = counts.new_empty(sum(widths) + 1, *choices.shape)
     owner = {targets: owners(targets, n_classes) for targets in set(atlas.charts.values())}
     knows = torch.stack([owner[atlas.charts[name]] >= 0 for name in names]).float()
-    scales = torch.ones(len(names))
+    scales = counts.new_ones(len(names))
     for chart, (name, block) in enumerate(zip(names, terms[:-1].split(widths), strict=True)):
-        logits, output = evidence.logits[name].detach().cpu(), owner[atlas.charts[name]][choices]
-        scales[chart] = unit_scale(logits)
-        reading = Reading.of(logits, float(scales[chart]))
+        output = owner[atlas.charts[name]][choices]
+        reading, scales[chart] = _read(evidence, name)
         known = reading.terms(output.clamp(min=0), not atlas.is_full(name)).mul_(output >= 0)
         torch.sub(known, known[:, :1], out=block)
     # A class with no row counts as the rarest that has one, so that the charts can still name it.
@@ -63,7 +62,7 @@ def fit_trust(evidence: Evidence) -> Trust:
 
     used = torch.arange(len(TERMS)) < torch.tensor(widths)[:, None]
     # With no evidence, each class hears the mean of the charts that know it.
-    mean = torch.zeros(used.shape)
+    mean = counts.new_zeros(used.shape)
     mean[:, 0] = (knows / knows.sum(0)).sum(1) / knows.sum(1)
     mean[:, TERMS.index("lead")] = mean[:, 0]
 
@@ -76,12 +75,12 @@ def fit_trust(evidence: Evidence) -> Trust:
     family = [families.setdefault(frozenset(atlas.charts[name]), len(families)) for name in names]
     prior = Prior(
         mean=pack(mean, 0).double(),
-        precision=pack(torch.tensor(DEVIATIONS), 1).double() ** -2,
+        precision=pack(counts.new_tensor(DEVIATIONS), 1).double() ** -2,
         signed=pack(torch.tensor([term == "offset" for term in TERMS]), False),
         family=pack(1 + torch.tensor(family)[:, None] * len(TERMS) + torch.arange(len(TERMS)), 0),
     )
     fitted = fit_softmax(terms, offset, prior).float()
-    weights = torch.zeros(used.shape).masked_scatter(used, fitted[:-1])
+    weights = counts.new_zeros(used.shape).masked_scatter(used, fitted[:-1])
     bias = weights[:, -1] @ knows + fitted[-1] * frequency
     return Trust(scales, weights[:, :-1].contiguous(), bias - bias.mean())
 
@@ -94,6 +93,14 @@ def at_most(evidence: Evidence, n_rows: int) -> Evidence:
     return evidence.rows((order < n_rows).to(evidence.labels.device))
 
 
+def _read(evidence: Evidence, name: str) -> tuple[Reading, float]:
+    """One chart's reading on the CPU, and the scale that it was given."""
+    logits = evidence.logits[name].detach().cpu()
+    truth = owners(evidence.atlas.charts[name], len(evidence.atlas.classes))[evidence.labels.cpu()]
+    scale = unit_scale(logits, truth)
+    return Reading.of(logits, scale), scale
+
+
 def _shortlist(evidence: Evidence, names: list[str]) -> tuple[Tensor, Tensor]:
     """The classes that each row is fitted on, its label first, and their offsets. Both are (choices, rows).
 
@@ -102,13 +109,13 @@ def _shortlist(evidence: Evidence, names: list[str]) -> tuple[Tensor, Tensor]:
     """
     labels, n_classes = evidence.labels.cpu(), len(evidence.atlas.classes)
     if n_classes <= SHORTLIST:
-        return (labels + torch.arange(n_classes)[:, None]) % n_classes, torch.zeros(n_classes, len(labels))
-    likely = torch.full((len(labels), n_classes), 0.1 * len(names) / n_classes)
+        choices = (labels + torch.arange(n_classes)[:, None]) % n_classes
+        return choices, torch.zeros_like(choices).float()
+    likely = torch.full((len(labels), n_classes), 0.1 * len(names) / n_classes, dtype=torch.float32)
     for name in names:
-        logits, targets = evidence.logits[name].detach().cpu(), evidence.atlas.charts[name]
-        reading = Reading.of(logits, unit_scale(logits))
+        (reading, _), targets = _read(evidence, name), evidence.atlas.charts[name]
         likely += spread((reading.odds * reading.certainty).T, targets, n_classes)
-    luck = 1 - torch.rand(likely.shape, generator=torch.Generator().manual_seed(2))
+    luck = 1 - torch.rand(likely.shape, dtype=torch.float32, generator=torch.Generator().manual_seed(2))
     priority, rivals = (likely / luck).scatter_(1, labels[:, None], 0).topk(SHORTLIST, dim=1)
     choices = torch.cat([labels[:, None], rivals[:, :-1]], dim=1)
     offset = -(likely.gather(1, choices) / priority[:, -1:]).clamp(max=1).log()

@@ -56,7 +56,7 @@ class Promise:
 
     def accepts(self, confidences: Tensor) -> Tensor:
         """The (rows,) mask of the answers that the promise covers."""
-        return confidences >= (math.inf if self.threshold is None else self.threshold)
+        return confidences.float() >= (math.inf if self.threshold is None else self.threshold)
 
     @property
     def message(self) -> str:
@@ -111,7 +111,7 @@ def certify(
     299
     """
     risk, n_rows = 1 - check_level(confidence, "confidence"), len(confidences)
-    tests = _Tests(confidences.detach().cpu(), correct.cpu(), reference.detach().cpu())
+    tests = _Tests(confidences.detach().float().cpu(), correct.cpu(), reference.detach().float().cpu())
 
     def attempt(accuracy: float) -> Promise:
         passed = tests.last_passed(accuracy, risk)
@@ -177,7 +177,8 @@ class _Tests:
         for fraction, share in STARTS:
             # The margin allows for the calibration rows reaching a threshold less often than expected.
             size = max(fraction * likeliest, 1.15 * clean_rows_needed(accuracy, share * risk))
-            shares[min(int((self.expected_size < size).sum()), last)] += share
+            start = int((self.expected_size < size).sum())
+            shares[start if start < last and self.expected_size[start] < self.n_rows else last] += share
         chances = bdtr(self.errors.long().numpy(), self.accepted.numpy(), 1 - accuracy)
         held, passed = 0.0, None
         for place, (share, chance) in enumerate(zip(shares, chances, strict=True)):
