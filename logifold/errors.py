@@ -1,6 +1,7 @@
 """The errors that name a user's mistake, as opposed to a fault of ours."""
 
 from collections.abc import Iterable
+from difflib import get_close_matches
 
 
 class LogifoldError(ValueError):
@@ -20,3 +21,14 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     items = list(items)
     shown = ", ".join(repr(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The remedy for a misspelt name.
+
+    >>> suggestion("rul", ["out", "rule"])
+    "Did you mean 'rule'?"
+    """
+    choices = list(choices)
+    close = get_close_matches(word, choices, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from {listing(choices, 30)}."

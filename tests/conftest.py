@@ -18,3 +18,12 @@ def shared():
     if not (SHARED / "pools").is_dir():
         pytest.skip("the real pools are not in ../shared")
     return SHARED
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """Lightning and W&B write to the environment, which would leak into later tests' subprocesses."""
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)

@@ -63,7 +63,9 @@ def baseline_predictions(atlas: Atlas, logits: Logits, best: str) -> dict[str, T
         }
         if complete:
             alike = len(complete) == len(atlas.charts)
-            found["complete_average"] = found["average"] if alike else average(atlas, chunk, complete).argmax(1)
+            found["complete_average"] = (
+                found["average"] if alike else average(atlas, chunk, complete).argmax(1)
+            )
             found["majority"] = majority(atlas, chunk, complete)
         for method, prediction in found.items():
             parts.setdefault(method, []).append(prediction)

@@ -157,7 +157,9 @@ class Refined(Rule):
     def _make_voters(self) -> Iterator[tuple[str, Voter]]:
         widths = [len(targets) for targets in self.atlas.charts.values()]
         tables = (table.split(widths, dim=-1) for table in (self.cutoff, self.weight, self.uncertain_weight))
-        for (name, targets), cutoff, weight, uncertain in zip(self.atlas.charts.items(), *tables, strict=True):
+        for (name, targets), cutoff, weight, uncertain in zip(
+            self.atlas.charts.items(), *tables, strict=True
+        ):
             owner = owners(targets, len(self.atlas.classes)).to(self.device)
             first, size = torch.tensor([(target[0], len(target)) for target in targets], device=self.device).T
             yield name, Voter(cutoff, weight, uncertain, owner, first, size, is_fine(targets))

@@ -1,0 +1,148 @@
+"""The charts of a config: checked before any is trained, then trained resumably."""
+
+import shutil
+import time
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from logifold.cli.loggers import open_logger
+from logifold.cli.settings import read_settings
+from logifold.cli.trainers import make_trainer
+from logifold.errors import LogifoldError
+from logifold.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from logifold.cli.commands.run import Settings
+    from logifold.data.images import ImageData
+    from logifold.society.society import Society
+
+#: The Trainer's arguments that change how a run looks but not what it learns.
+_COSMETIC = ("enable_progress_bar", "enable_model_summary", "log_every_n_steps", "profiler")
+
+
+@dataclass
+class TrainingData:
+    """One chart's departures from the settings under ``data``."""
+
+    #: Train on this many rows, drawn at random from the chart's flat target.
+    rows: int | None = None
+    batch_size: int | None = None
+    shift: int | None = None
+    flip: bool | None = None
+    cutout: int | None = None
+
+
+@dataclass
+class ChartSettings:
+    """One entry of ``charts``. What is left out is taken from the top of the config."""
+
+    #: Per output, a class or a list of classes. The default is one output per class.
+    targets: list[Any] | None = None
+    network: dict[str, Any] | None = None
+    epochs: int | None = None
+    #: The keys that differ from the config's recipe.
+    recipe: dict[str, Any] = field(default_factory=dict)
+    #: As Harvest takes it: a count of best epochs, a least accuracy, or any of best, every and above.
+    keep: Any = None
+    training: TrainingData = field(default_factory=TrainingData)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One chart with nothing left out. Equal plans on equal data are the same run."""
+
+    name: str
+    targets: list[list[Any]]
+    network: dict[str, Any]
+    epochs: int
+    recipe: Recipe
+    keep: Any
+    training: TrainingData
+
+
+def check_class_names(names: Any, key: str) -> None:
+    """Refuse class names that YAML has already turned into something else, as it does `no` and `010`."""
+    if isinstance(names, list):
+        for name in names:
+            check_class_names(name, key)
+    elif names is not None and not isinstance(names, str):
+        raise LogifoldError(
+            f"`{key}` holds {names!r}, which YAML did not read as text. Put class names in quotes."
+        )
+
+
+def plan_charts(settings: "Settings", data: "ImageData") -> list[Plan]:
+    """Check every chart, so that a mistake in the last does not wait for the first to train."""
+    from logifold.models import build_network, describe_network
+    from logifold.society.member import check_name
+    from logifold.training.keep import Keep
+    from logifold.voting.targets import Atlas, name_targets, resolve_targets
+
+    make_trainer(settings.trainer)
+    plans, atlas = [], {}
+    for name, chart in settings.charts.items():
+        check_class_names(chart.targets, f"charts.{name}.targets")
+        atlas[name] = resolve_targets(data.classes, chart.targets, check_name(name, "chart"))
+        network = {**(chart.network or settings.network), "outputs": len(atlas[name]), "shape": data.shape}
+        network = (
+            describe_network(build_network({"name": settings.network.get("name"), **network})) or network
+        )
+        epochs = settings.trainer.get("max_epochs", settings.epochs if chart.epochs is None else chart.epochs)
+        if not isinstance(epochs, int) or epochs < 1 or (chart.training.rows or 1) < 1:
+            raise LogifoldError(f"Chart {name!r} must train for one epoch or more, on one row or more.")
+        Keep.parse(chart.keep)
+        recipe = read_settings(Recipe, [], asdict(settings.recipe), chart.recipe)
+        targets = name_targets(data.classes, atlas[name])
+        plans.append(Plan(name, targets, network, epochs, recipe, chart.keep, chart.training))
+    Atlas(tuple(data.classes), atlas).require_cover()
+    return plans
+
+
+def train_chart(plan: Plan, society: "Society", data: "ImageData", settings: "Settings") -> None:
+    """Train and harvest one chart, from its last checkpoint if it has one, unless it has finished."""
+    import torch
+    from lightning import seed_everything
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from logifold.cli.finishing import console
+    from logifold.models import build_network, prime_network
+    from logifold.society.files import fingerprint
+    from logifold.society.member import Lineage
+    from logifold.training.chart import Chart
+    from logifold.training.harvest import Harvest
+    from logifold.training.ranks import on_rank_zero
+
+    arguments = {key: value for key, value in settings.trainer.items() if key not in _COSMETIC}
+    source = {key: getattr(data, key) for key in ("batch_size", "shift", "flip", "cutout")}
+    run_id = fingerprint([asdict(plan), source, data.train.sample_ids, settings.seed, arguments])
+    if run_id in society._store.read_note("finished"):
+        return
+    seed_everything(int(fingerprint([plan.name, settings.seed])[:7], 16), verbose=False)
+    chart = Chart(build_network(plan.network), data.classes, plan.targets, recipe=plan.recipe)
+    rows = (chart.owner[data.train.labels] >= 0).nonzero().squeeze(1)
+    rows = rows[torch.randperm(len(rows))[: plan.training.rows]]
+    own = {key: value for key, value in asdict(plan.training).items() if key != "rows" and value is not None}
+    data = data.replace(train=data.train.select(rows), **own)
+    prime_network(chart.net, data.train.images[:5000] / 255)
+
+    lineage = Lineage(
+        "harvest", settings={"recipe": asdict(plan.recipe), "rows": len(rows), "seed": settings.seed}
+    )
+    harvest = Harvest(society, plan.name, keep=plan.keep)._as(run_id, lineage)
+    folder = settings.folder / "checkpoints" / run_id
+    checkpoint = ModelCheckpoint(folder, "latest", enable_version_counter=False)
+    resume = folder / "latest.ckpt" if (folder / "latest.ckpt").exists() else None
+    start = time.monotonic()
+    with open_logger(settings, plan.name) as logger:
+        fixed = {"max_epochs": plan.epochs, "callbacks": [harvest, checkpoint], "enable_checkpointing": True}
+        trainer = make_trainer(settings.trainer, logger=logger, **fixed)
+        trainer.fit(chart, datamodule=data, ckpt_path=resume, weights_only=True)
+
+    def finish() -> None:
+        with society._store.editing("finished") as finished:
+            finished[run_id] = plan.name
+        shutil.rmtree(folder, ignore_errors=True)
+        accuracy = float(trainer.callback_metrics.get("val/accuracy", "nan"))
+        console().print(f"{plan.name}: {accuracy:.2%} on validation after {time.monotonic() - start:.0f} s")
+
+    on_rank_zero(trainer, finish)

@@ -1,0 +1,26 @@
+"""Test a society, by default on the data of the run that made it."""
+
+from dataclasses import dataclass, field
+
+from logifold.cli.trainers import TrainerSettings
+from logifold.data.settings import DataSettings
+
+ARGUMENTS = ("SOCIETY",)
+
+
+@dataclass
+class Settings(TrainerSettings):
+    #: A saved committee or a run, to vote in place of all the active members.
+    committee: str | None = None
+    data: DataSettings = field(default_factory=DataSettings)
+
+
+def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.finishing import evaluate_society
+    from logifold.cli.origin import settings_with_data
+    from logifold.data.load import load_data
+    from logifold.society.society import Society
+
+    society = Society(path)
+    settings = settings_with_data(Settings, society, overrides)
+    evaluate_society(society, load_data(settings.data), settings, settings.committee)

@@ -1,0 +1,163 @@
+"""The vote beside its rivals and the plain baselines, on the same rows."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logifold.errors import LogifoldError
+from logifold.voting.baselines import baseline_predictions, best_chart
+from logifold.voting.domains import LEVELS
+from logifold.voting.evidence import Evidence
+from logifold.voting.outputs import Logits, chunks
+from logifold.voting.refined import Refined
+from logifold.voting.rule import Rule
+from logifold.voting.vote import Vote
+
+BASELINES = ("best_chart", "average", "majority")
+
+
+def fit_rivals(rule: Rule, fit: Callable[[str], Rule]) -> list[Rule]:
+    """The other rules that a report shows, where they apply."""
+    rivals = []
+    for name in ("glued", "refined"):
+        if name != rule.name:
+            with suppress(LogifoldError):
+                rivals.append(fit(name))
+    return rivals
+
+
+@dataclass
+class Observations:
+    """All that a report needs of each row, so that no chart's outputs have to be kept.
+
+    Attributes:
+        vote: The chosen rule's.
+        columns: Tensors whose first axis is the rows: ``prediction/METHOD`` for each method, and the refined
+            vote's ``level/prediction`` and ``level/certain``, each (rows, levels).
+    """
+
+    vote: Vote
+    columns: dict[str, Tensor]
+
+    def __getitem__(self, rows: Tensor) -> "Observations":
+        return Observations(self.vote[rows], {key: column[rows] for key, column in self.columns.items()})
+
+    @staticmethod
+    def concatenate(parts: Sequence["Observations"]) -> "Observations":
+        """Join observations end to end."""
+        columns = {key: torch.cat([part.columns[key] for part in parts]) for key in parts[0].columns}
+        return Observations(Vote.concatenate([part.vote for part in parts]), columns)
+
+
+class Panel:
+    """The chosen rule, its rivals and the baselines, all fitted to the same evidence."""
+
+    def __init__(self, evidence: Evidence, rule: Rule, rivals: Sequence[Rule]) -> None:
+        self.evidence, self.rule = evidence, rule
+        self.rules = {each.name: each for each in (rule, *rivals)}
+        self.best_chart = best_chart(evidence)
+
+    def to(self, device: torch.device | str) -> "Panel":
+        """Move the rules."""
+        for rule in self.rules.values():
+            rule.to(device)
+        return self
+
+    def observe(self, logits: Logits) -> Observations:
+        """Let every method answer, reading each chunk of the logits once. The result is on the CPU."""
+        width = sum(map(len, self.evidence.atlas.charts.values()))
+        return Observations.concatenate([self._observe(dict(chunk)) for _, chunk in chunks(logits, width)])
+
+    def _observe(self, logits: Logits) -> Observations:
+        votes = {name: rule.vote(logits) for name, rule in self.rules.items()}
+        predictions = {name: vote.prediction for name, vote in votes.items()}
+        predictions |= baseline_predictions(self.evidence.atlas, logits, self.best_chart)
+        columns = {f"prediction/{method}": prediction for method, prediction in predictions.items()}
+        if isinstance(refined := self.rules.get("refined"), Refined):
+            levels = refined.by_level(logits)
+            columns |= {"level/prediction": levels.prediction, "level/certain": levels.certain}
+        return Observations(
+            votes[self.rule.name].to("cpu"), {key: value.cpu() for key, value in columns.items()}
+        )
+
+
+def share(mask: Tensor) -> float | None:
+    """The fraction of a mask that is true; ``None`` if it is empty."""
+    return int(mask.sum()) / mask.numel() if mask.numel() else None
+
+
+@dataclass
+class Evaluation:
+    """A panel's answers in input order, with their (rows,) labels if there are any."""
+
+    panel: Panel
+    observed: Observations
+    labels: Tensor | None
+
+    @property
+    def vote(self) -> Vote:
+        """The chosen rule's answers."""
+        return self.observed.vote
+
+    @property
+    def predictions(self) -> dict[str, Tensor]:
+        """Each method's (rows,) predictions."""
+        columns = {tuple(key.split("/", 1)): column for key, column in self.observed.columns.items()}
+        return {method: column for (group, method), column in columns.items() if group == "prediction"}
+
+    def accuracy(self) -> dict[str, float]:
+        """Each method's accuracy on all the rows; empty without labels."""
+        if self.labels is None:
+            return {}
+        return {method: share(said == self.labels) or 0.0 for method, said in self.predictions.items()}
+
+    def levels(self) -> list[dict[str, float | None]]:
+        """The paper's table: a row per level after the refined vote's last step, if that rule applies."""
+        if "level/certain" not in self.observed.columns:
+            return []
+        table = []
+        for column, level in enumerate(LEVELS.tolist()):
+            certain = self.observed.columns["level/certain"][:, column]
+            row = {"level": level, "coverage": share(certain)}
+            if self.labels is not None:
+                right = self.observed.columns["level/prediction"][:, column] == self.labels
+                row |= {"accuracy": share(right), "certain_accuracy": share(right[certain])}
+            table.append(row)
+        return table
+
+    def scalars(self) -> dict[str, float]:
+        """What goes to a logger."""
+        accuracy = self.accuracy()
+        scalars = {f"accuracy_{method}": value for method, value in accuracy.items()}
+        scalars["coverage"] = share(self.vote.accepted) or 0.0
+        if self.labels is not None:
+            scalars["accuracy"] = accuracy[self.panel.rule.name]
+            if (accepted := share((self.vote.prediction == self.labels)[self.vote.accepted])) is not None:
+                scalars["accepted_accuracy"] = accepted
+        return scalars
+
+    def report(self) -> dict[str, Any]:
+        """The contents of ``report.json``."""
+        evidence, rule, scalars = self.panel.evidence, self.panel.rule, self.scalars()
+        report: dict[str, Any] = {
+            "rule": rule.name,
+            "n_test": len(self.vote),
+            "n_val": len(evidence.labels),
+            "n_charts": len(evidence.atlas.charts),
+            "classes": list(evidence.atlas.classes),
+            "best_chart": self.panel.best_chart,
+            "wanted_accuracy": rule.accuracy,
+            "coverage": scalars["coverage"],
+        }
+        if self.labels is not None:
+            accuracy = self.accuracy()
+            report["complete_average"] = accuracy.pop("complete_average", None)
+            report |= {"accuracy": accuracy, "accepted_accuracy": scalars.get("accepted_accuracy")}
+        report["levels"] = self.levels()
+        for each in reversed(self.panel.rules.values()):
+            report |= each.summary()
+        return report

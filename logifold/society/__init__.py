@@ -1,0 +1,1 @@
+"""Members, committees, lineage, the folder on disk, and pools."""

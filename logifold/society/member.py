@@ -1,0 +1,103 @@
+"""A member's record: what it knows, where it came from, and how to run it again."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logifold.errors import LogifoldError
+from logifold.limits import MAX_NAME_LENGTH
+from logifold.voting.outputs import as_tensor, to_logits
+from logifold.voting.targets import ClassName
+
+#: Stored for a preprocessing function that cannot be written as data, and that the caller must pass again.
+CUSTOM = "custom"
+
+
+def check_name(name: Any, what: str = "member") -> str:
+    """Any short, printable text will do, since a name never becomes a path."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise LogifoldError(
+            f"A {what}'s name must be printable text of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.80}."
+        )
+    return name
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """How a member came to be.
+
+    Attributes:
+        operation: Such as ``harvest``, ``add`` or ``specialize``.
+        parents: Names of members, which may since have been removed.
+        settings: Plain data.
+        cost: What making it took, such as ``seconds`` and ``epochs``.
+    """
+
+    operation: str = "add"
+    parents: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    cost: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One chart of a society.
+
+    Attributes:
+        name: Unique in the society.
+        run: The name given to `Harvest` or `Society.add`, and the member's key in ``build``.
+        targets: Per output, its class names.
+        kind: What its network gives: logits, probs or log-probs.
+        run_id: Shared by the epochs of one training run.
+        epoch: From 0, for a harvested member.
+        step: The optimizer steps taken by then.
+        network: The settings that rebuild its network, or ``None`` if it has no weights.
+        transform: Its preprocessing as a list of steps, `CUSTOM`, or ``None``.
+        place: The key or submodule under which its network gives the outputs, if not the usual one.
+        merge: For a network with finer labels: its ``width``, and the ``columns`` added up for each target.
+        outputs: Per validation set, the reference of its logits there.
+        weights: The reference of each tensor of its state dict.
+        number: Rises in the order of joining.
+        joined: When it did, in ISO format.
+    """
+
+    name: str
+    run: str
+    targets: list[list[ClassName]]
+    kind: str = "logits"
+    lineage: Lineage = field(default_factory=Lineage)
+    run_id: str | None = None
+    epoch: int | None = None
+    step: int | None = None
+    network: dict[str, Any] | None = None
+    transform: list[dict[str, Any]] | str | None = None
+    place: str | None = None
+    merge: dict[str, Any] | None = None
+    outputs: dict[str, str] = field(default_factory=dict, repr=False)
+    weights: dict[str, str] | None = field(default=None, repr=False)
+    number: int = 0
+    joined: str = ""
+
+    def to_document(self) -> dict[str, Any]:
+        """As plain data."""
+        return asdict(self)
+
+    @classmethod
+    def from_document(cls, content: dict[str, Any]) -> "Member":
+        """The inverse of `to_document`."""
+        return cls(**{**content, "lineage": Lineage(**content["lineage"])})
+
+    def references(self) -> list[str]:
+        """Every stored tensor that it needs."""
+        return [*self.outputs.values(), *(self.weights or {}).values()]
+
+    def logits(self, outputs: Any) -> Tensor:
+        """Check what its network gave, and turn that into (rows, targets) logits."""
+        source = f"Chart {self.name!r}"
+        outputs = as_tensor(outputs, source)
+        if self.merge is None or outputs.shape[1:] != (self.merge["width"],):
+            return to_logits(outputs, self.kind, len(self.targets), source)
+        fine = to_logits(outputs, self.kind, self.merge["width"], source).float()
+        return torch.stack([fine[:, columns].logsumexp(1) for columns in self.merge["columns"]], dim=1)

@@ -1,0 +1,182 @@
+"""Running stored members on new inputs, within a bounded memory."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from logifold.errors import DamageError, LogifoldError, listing
+from logifold.models import build_network, build_transform
+from logifold.society.calling import bare_network, call_network, map_tensors, weights_of
+from logifold.society.files import fingerprint
+from logifold.society.joining import Transform
+from logifold.society.member import CUSTOM, Member
+from logifold.society.tensors import contents
+
+if TYPE_CHECKING:
+    from logifold.society.society import Society
+
+Maker = nn.Module | Callable[[], nn.Module]
+#: Per run: its module or a function that makes one, paired with its transform if that could not be stored.
+Build = Mapping[str, Maker | tuple[Maker, Transform]]
+
+MEMORY_BUDGET = 2**30
+
+
+@dataclass
+class _Shell:
+    """One module that the members of one architecture take turns in."""
+
+    module: nn.Module
+    tensors: dict[str, Tensor]
+    loaded: dict[str, str] = field(default_factory=dict)
+
+
+class Networks:
+    """The networks of a society's members.
+
+    Args:
+        society: Whose members to run.
+        build: The networks that the society cannot rebuild from settings.
+        memory: Bytes of weights that may stay loaded between calls that ask to ``keep`` them.
+    """
+
+    def __init__(self, society: "Society", build: Build | None = None, memory: int = MEMORY_BUDGET) -> None:
+        pairs = {
+            run: item if isinstance(item, tuple) else (item, None) for run, item in (build or {}).items()
+        }
+        self.society, self.memory, self.device = society, memory, torch.device("cpu")
+        self.given = {run: maker for run, (maker, _) in pairs.items()}
+        self.transforms = society._transforms | {
+            run: pair[1] for run, pair in pairs.items() if pair[1] is not None
+        }
+        self._shells: dict[str, _Shell] = {}
+        self._kept: dict[str, Tensor] = {}
+        self._kept_bytes = 0
+
+    def to(self, device: torch.device) -> None:
+        """Run on this device from now on."""
+        if device != self.device:
+            self.device, self._shells, self._kept, self._kept_bytes = device, {}, {}, 0
+
+    def obstacle(self, member: Member) -> str | None:
+        """Why a member can never be run, if so. What the caller could supply raises an error instead."""
+        if member.weights is None:
+            return "it has outputs but no weights"
+        try:
+            self.society._store.tensors.verify(member.weights.values())
+        except DamageError as error:
+            return str(error)
+        self.transform(member)
+        self._require_fit(member, self._shell(member).tensors)
+        return None
+
+    def runnable(self, names: Iterable[str]) -> list[str]:
+        """The members that can be run, with a warning that names the others."""
+        members, able, unable = self.society.members, [], dict[str, list[str]]()
+        for name in names:
+            obstacle = self.obstacle(members[name])
+            (able if obstacle is None else unable.setdefault(obstacle, [])).append(name)
+        reasons = "; ".join(f"{listing(group)}: {obstacle}" for obstacle, group in unable.items())
+        if unable and not able:
+            raise LogifoldError(
+                f"No member can be run on new inputs ({reasons}). Pass outputs to `society.vote`."
+            )
+        if unable:
+            warnings.warn(f"Some members cannot be run, and do not vote ({reasons}).", stacklevel=1)
+        return able
+
+    def transform(self, member: Member) -> Transform | None:
+        """The member's own preprocessing."""
+        if member.transform != CUSTOM:
+            return None if member.transform is None else build_transform(member.transform)  # type: ignore[arg-type]
+        if member.run not in self.transforms:
+            raise LogifoldError(
+                f"The member {member.name!r} has preprocessing of its own, which could not be stored. "
+                f"Pass build={{{member.run!r}: (module, transform)}}."
+            )
+        return self.transforms[member.run]
+
+    def copy(self, member: Member) -> nn.Module:
+        """A network of its own with the member's weights, on the CPU and in evaluation mode."""
+        network = self._make(member).cpu()
+        self._load(member, _Shell(network, weights_of(network)), keep=False)
+        return network
+
+    @torch.no_grad()
+    def logits(self, member: Member, batches: Iterable[Any], keep: bool = False) -> Tensor:
+        """Load a member once and run it on batches of raw inputs. Returns (rows, targets) on the device."""
+        shell, transform = self._shell(member), self.transform(member)
+        self._load(member, shell, keep)
+        dtype = next((t.dtype for t in shell.tensors.values() if t.is_floating_point()), torch.float32)
+
+        def place(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, dtype if tensor.is_floating_point() else None)
+
+        outputs = [
+            call_network(
+                shell.module, map_tensors(transform(inputs) if transform else inputs, place), member.place
+            )
+            for inputs in batches
+        ]
+        return member.logits(torch.cat(outputs))
+
+    def _make(self, member: Member) -> nn.Module:
+        if member.network is None:
+            raise LogifoldError(
+                f"The member {member.name!r} has outputs but no weights, so it cannot be run."
+            )
+
+        def maker(given: Maker) -> Callable[[], nn.Module]:
+            return lambda: (
+                deepcopy(bare_network(given)) if isinstance(given, nn.Module) else bare_network(given())
+            )
+
+        # Making a network draws random weights, which must not shift the caller's seeded stream.
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            return build_network(
+                member.network, {run: maker(given) for run, given in self.given.items()}
+            ).eval()
+
+    def _shell(self, member: Member) -> _Shell:
+        key = fingerprint(member.network)
+        if key not in self._shells:
+            with torch.inference_mode(False):
+                module = self._make(member).to(self.device)
+            self._shells[key] = _Shell(module, weights_of(module))
+        return self._shells[key]
+
+    def _require_fit(self, member: Member, tensors: Mapping[str, Tensor]) -> None:
+        stored = member.weights or {}
+        if differing := sorted(stored.keys() ^ tensors.keys()):
+            raise LogifoldError(
+                f"The weights of {member.name!r} do not fit the module given for it: only one of them has "
+                f"{listing(differing, 4)}. In `build`, pass the kind of module that was harvested or added."
+            )
+
+    @torch.no_grad()
+    def _load(self, member: Member, shell: _Shell, keep: bool) -> None:
+        """Copy in only the tensors that differ, so a frozen body is read once for all its epochs."""
+        self._require_fit(member, shell.tensors)
+        stored = member.weights or {}
+        changed = {key: name for key, name in contents(stored).items() if shell.loaded.get(key) != name}
+        read = self.society._store.tensors.get(
+            {key: stored[key] for key in changed if changed[key] not in self._kept}
+        )
+        for key, name in changed.items():
+            tensor, slot = read[key] if key in read else self._kept[name], shell.tensors[key]
+            if tensor.shape != slot.shape:
+                raise LogifoldError(
+                    f"The weights of {member.name!r} do not fit the module given for it: {key} is stored as "
+                    f"{tuple(tensor.shape)}, not {tuple(slot.shape)}. Correct its entry in `build`."
+                )
+            slot.copy_(tensor)
+            shell.loaded[key] = name
+            # First come, first kept: members run in a cycle, where evicting the oldest would miss every time.
+            if keep and name not in self._kept and self._kept_bytes + slot.nbytes <= self.memory:
+                self._kept[name] = slot.clone()
+                self._kept_bytes += slot.nbytes

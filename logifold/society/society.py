@@ -1,0 +1,279 @@
+"""A society: a folder of members that share one validation set."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from logifold.errors import DamageError, LogifoldError, listing
+from logifold.society.calling import Unpack
+from logifold.society.fitted import fit_rule
+from logifold.society.joining import Transform, add_network, add_outputs
+from logifold.society.member import Member, check_name
+from logifold.society.store import Store, now
+from logifold.voting.evidence import CALIBRATION_SHARE, Evidence, mark_calibration
+from logifold.voting.outputs import LazyLogits, check_kind
+from logifold.voting.rule import Rule, check_accuracy
+from logifold.voting.rules import DEFAULT_RULE, make_rule
+from logifold.voting.targets import (
+    Atlas,
+    ClassName,
+    NamedTargets,
+    check_classes,
+    name_targets,
+    resolve_targets,
+)
+from logifold.voting.vote import Reasons, Vote
+
+if TYPE_CHECKING:
+    from logifold.society.networks import Build
+
+#: Who votes: the active members, a saved committee by its name, or a list of members' and runs' names.
+Committee = str | Sequence[str] | None
+
+
+class Society:
+    """Creates the society at ``path``, or opens it.
+
+    Args:
+        path: Its folder.
+        classes: The class names, all strings or all integers. They may be left out when opening.
+        calibration: The share of validation rows that choose nothing, fixed at creation.
+        seed: Draws those rows.
+    """
+
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        classes: Iterable[ClassName] | None = None,
+        *,
+        calibration: float = CALIBRATION_SHARE,
+        seed: int = 0,
+    ) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._store = Store(self.path)
+        # Preprocessing that cannot be stored, for as long as this object lives.
+        self._transforms: dict[str, Transform] = {}
+        wanted = None if classes is None else list(check_classes(classes))
+        if not self._store.header_path.exists():
+            if wanted is not None:
+                mark_calibration(0, calibration)
+                self._store.create(wanted, calibration, seed)
+            elif not (self.path / "members").exists():
+                hint = f"Did you mean {Path(path) / 'society'}?" if (self.path / "society").is_dir() else ""
+                raise LogifoldError(
+                    f"There is no society at {path}. {hint or 'To create one, give its classes.'}"
+                )
+        # A script that names the first classes must keep running after more have been added.
+        own = self.classes
+        if wanted is not None and wanted not in (
+            own,
+            *(own[:n] for n in self._store.header.get("earlier", [])),
+        ):
+            raise LogifoldError(
+                f"The society at {path} has the classes {listing(own)}, not {listing(wanted)}. "
+                "Leave `classes` out to open it, or choose another folder."
+            )
+
+    @property
+    def classes(self) -> list[ClassName]:
+        """The class names, in the order of a `Vote`'s positions."""
+        return list(self._store.header["classes"])
+
+    @property
+    def members(self) -> dict[str, Member]:
+        """Every member by name, active or not, in the order of joining."""
+        return self._store.members()
+
+    @property
+    def active(self) -> list[str]:
+        """The members that vote unless a committee is named."""
+        inactive = set(self._store.read_note("committees").get("inactive", []))
+        return [name for name in self.members if name not in inactive]
+
+    @property
+    def committees(self) -> dict[str, list[str]]:
+        """The saved committees."""
+        return self._store.read_note("committees").get("committees", {})
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"Society({str(self.path)!r}, {len(self.classes)} classes, {len(self)} members)"
+
+    def _repr_html_(self) -> str:
+        from logifold.society.summary import summary_html
+
+        return summary_html(self)
+
+    def add(
+        self,
+        name: str,
+        model_or_outputs: Any,
+        targets: NamedTargets | None = None,
+        kind: str | None = None,
+        val: Any = None,
+        transform: Transform | None = None,
+        *,
+        unpack: Unpack | None = None,
+    ) -> Member:
+        """Add a trained model, or a chart's saved validation outputs.
+
+        Args:
+            name: The member's name. Adding the same member again does nothing; a different one is refused.
+            model_or_outputs: A module, or its (rows, outputs) answers on the validation set.
+            targets: Per output, a class or a list of classes. The default is one output per class.
+            kind: ``logits``, ``probs`` or ``log-probs``. Saved outputs must say; a module gives logits
+                unless it says otherwise.
+            val: The validation loader for a model, or the validation labels for saved outputs.
+            transform: The model's own preprocessing, applied to each batch of raw inputs.
+            unpack: Gives a batch's ``(inputs, labels)``.
+        """
+        is_network = isinstance(model_or_outputs, nn.Module)
+        if targets is None and hasattr(model_or_outputs, "_charted_network"):
+            targets = model_or_outputs.targets
+        kind = check_kind("logits" if kind is None and is_network else kind, f"Chart {name!r}")
+        named = name_targets(self.classes, resolve_targets(self.classes, targets, check_name(name)))
+        member = Member(name, run=name, targets=named, kind=kind)
+        if not is_network:
+            if transform is not None:
+                raise LogifoldError(
+                    f"Chart {name!r} is given as saved outputs, which no `transform` can change."
+                )
+            return add_outputs(self._store, member, model_or_outputs, val)
+        member = add_network(self._store, member, model_or_outputs, val, transform, unpack)
+        if transform is not None:
+            self._transforms[name] = transform
+        return member
+
+    def vote(
+        self,
+        outputs: Mapping[str, Any],
+        rule: str | Rule = DEFAULT_RULE,
+        accuracy: float | None = None,
+        committee: Committee = None,
+    ) -> Vote:
+        """Vote on each member's (rows, outputs) answers to new inputs, of the kind that it declared."""
+        fitted = self.fit(rule, accuracy, committee)
+        return fitted.vote(self._logits(outputs, fitted))
+
+    def reasons(
+        self,
+        outputs: Mapping[str, Any],
+        rule: str | Rule = DEFAULT_RULE,
+        accuracy: float | None = None,
+        committee: Committee = None,
+    ) -> Reasons:
+        """Explain what `vote` answers for the same arguments."""
+        fitted = self.fit(rule, accuracy, committee)
+        return fitted.reasons(self._logits(outputs, fitted))
+
+    def fit(
+        self, rule: str | Rule = DEFAULT_RULE, accuracy: float | None = None, committee: Committee = None
+    ) -> Rule:
+        """The rule, fitted to the members as they are now."""
+        return fit_rule(self, make_rule(rule), check_accuracy(accuracy), committee)
+
+    def evidence(self, committee: Committee = None) -> Evidence:
+        """The members' validation logits, read from disk as they are needed. Damaged ones are left out."""
+        validation, classes, members = self._store.validation, tuple(self.classes), self.members
+        if validation is None:
+            raise LogifoldError(f"The society at {self.path} has no member yet. Harvest or add one first.")
+        charts = {}
+        for name in self.select(committee):
+            try:
+                self._store.tensors.verify([self._store.logits_reference(members[name])])
+                charts[name] = resolve_targets(classes, members[name].targets, name)
+            except DamageError as error:
+                warnings.warn(f"The member {name!r} is left out: {error}", stacklevel=1)
+        logits = LazyLogits(
+            charts, len(validation.labels), lambda name, rows: self._store.logits(members[name])[rows]
+        )
+        return Evidence(Atlas(classes, charts), logits, validation.labels, validation.calibration)
+
+    def select(self, committee: Committee = None) -> list[str]:
+        """The members that a committee stands for. In a list, a run's name stands for all its members."""
+        if committee is None:
+            return self.active
+        members = self.members
+        if isinstance(committee, str) and committee in self.committees:
+            return [name for name in members if name in self.committees[committee]]
+        names = {committee} if isinstance(committee, str) else set(committee)
+        runs = names - set(members)
+        known = dict.fromkeys(member.run for member in members.values())
+        if unknown := runs - set(known):
+            raise LogifoldError(
+                f"The society has no committee, member or run named {listing(sorted(unknown))}. "
+                f"It has {listing([*self.committees, *known])}."
+            )
+        return [name for name, member in members.items() if name in names or member.run in runs]
+
+    def save_committee(self, name: str, members: Sequence[str]) -> None:
+        """Name a list of members or runs, which can then vote on its own. Saving it again replaces it."""
+        if not (chosen := self.select(members)):
+            raise LogifoldError(f"The committee {name!r} needs at least one member.")
+        with self._store.editing("committees") as note:
+            note.setdefault("committees", {})[check_name(name, "committee")] = chosen
+        self._tell(f"The committee {name!r} was formed of {listing(chosen)}.")
+
+    def set_active(self, members: Sequence[str], active: bool) -> None:
+        """Let members or runs vote by default, or stop them. Nothing is deleted."""
+        chosen = set(self.select(members))
+        with self._store.editing("committees") as note:
+            inactive = set(note.get("inactive", []))
+            note["inactive"] = sorted(inactive - chosen if active else inactive | chosen)
+
+    def remove(self, members: Sequence[str]) -> None:
+        """Delete members or runs for good, with the tensors that no other member uses."""
+        chosen = self.select(members)
+        self._store.remove(chosen)
+        with self._store.editing("committees") as note:
+            for names in (note.get("inactive", []), *note.get("committees", {}).values()):
+                names[:] = [name for name in names if name not in chosen]
+        self._tell(f"{listing(chosen)} left the society.")
+
+    def extend(
+        self,
+        classes: Iterable[ClassName],
+        val: Any,
+        build: "Build | None" = None,
+        unpack: Unpack | None = None,
+    ) -> None:
+        """Add classes and their validation rows in one step, running every member on the new rows."""
+        from logifold.society.extension import extend
+
+        extend(self, classes, val, build, unpack)
+
+    def check(self) -> list[str]:
+        """Read every file, and return a sentence for each thing that is damaged."""
+        return self._store.problems()
+
+    def _tell(self, sentence: str) -> None:
+        """Add an event to the story. Members' joining is not told, since their records say it."""
+        after = max((member.number for member in self.members.values()), default=0)
+        with self._store.editing("story") as story:
+            story.setdefault("events", []).append({"time": now(), "after": after, "text": sentence})
+
+    def _logits(self, outputs: Mapping[str, Any], rule: Rule) -> dict[str, Tensor]:
+        members = self.members
+        if not isinstance(outputs, Mapping):
+            raise LogifoldError("`outputs` must be a dict from each member's name to its outputs.")
+        if unknown := [name for name in outputs if name not in members]:
+            raise LogifoldError(f"The society has no member {listing(unknown)}. It has {listing(members)}.")
+        if missing := [name for name in rule.atlas.charts if name not in outputs]:
+            raise LogifoldError(
+                f"There are no outputs for {listing(missing)}. Give them, or pass committee=list(outputs)."
+            )
+        logits = {name: members[name].logits(outputs[name]) for name in rule.atlas.charts}
+        if len(sizes := {len(values): name for name, values in logits.items()}) > 1:
+            counts = ", ".join(f"{name!r} has {size:,}" for size, name in sizes.items())
+            raise LogifoldError(f"Every member must answer the same rows, but {counts}.")
+        rule.to(next(iter(logits.values())).device)
+        return {name: values.to(rule.device) for name, values in logits.items()}

@@ -1,0 +1,1 @@
+"""The Lightning parts: Chart, Harvest, LogifoldModule, exact gathering and W&B."""

@@ -1,0 +1,169 @@
+"""A LightningModule that trains any network as a chart."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor, nn
+from torch.nn import functional
+from torchmetrics import MeanMetric
+
+from logifold.errors import LogifoldError
+from logifold.society.calling import Unpack, call_network, evaluating, labelled, split_batch, take_inputs
+from logifold.society.labels import LabelReader
+from logifold.society.loaders import label_reader
+from logifold.training.ranks import each_loader, unpadded_rows
+from logifold.training.recipe import Recipe, configure
+from logifold.voting.targets import (
+    ClassName,
+    NamedTargets,
+    check_classes,
+    name_targets,
+    owners,
+    resolve_targets,
+)
+
+
+class Chart(LightningModule):
+    """Trains a network on the inputs in its flat target, relabelled by target, and answers on all.
+
+    It logs ``train/loss``, and ``val/loss`` and ``val/accuracy`` inside its flat target (``test/`` likewise).
+
+    Args:
+        net: Maps a batch of inputs to logits, one per target.
+        classes: All the society's classes.
+        targets: Per output, a class or a list of classes. The default is one output per class.
+        recipe: The optimizer and its schedule. Or override ``configure_optimizers``.
+        emphasis: Per class, how much its inputs weigh in the loss, if not 1.
+        unpack: Gives a batch's ``(inputs, labels)``.
+    """
+
+    owner: Tensor
+    class_weight: Tensor
+
+    def __init__(
+        self,
+        net: nn.Module,
+        classes: Iterable[ClassName],
+        targets: NamedTargets | None = None,
+        *,
+        recipe: Recipe | None = None,
+        emphasis: Mapping[ClassName, float] | None = None,
+        unpack: Unpack | None = None,
+    ) -> None:
+        super().__init__()
+        self.net, self.recipe, self.unpack = net, recipe or Recipe(), unpack
+        self.classes = list(check_classes(classes))
+        positions = resolve_targets(self.classes, targets, type(net).__name__)
+        self.targets = name_targets(self.classes, positions)
+        self.register_buffer("owner", owners(positions, len(self.classes)), persistent=False)
+        self._partial = bool((self.owner < 0).any())
+        for name, weight in (emphasis or {}).items():
+            if name not in self.classes or not weight > 0:
+                raise LogifoldError(
+                    f"`emphasis` maps classes to positive weights, not {name!r} to {weight!r}."
+                )
+        weights = [float((emphasis or {}).get(name, 1)) for name in self.classes]
+        self.register_buffer("class_weight", torch.tensor(weights), persistent=False)
+        self._loss, self._accuracy = MeanMetric("ignore"), MeanMetric("ignore")
+        self._readers: dict[str, LabelReader] = {}
+        self._rows_left = float("inf")
+
+    @property
+    def _charted_network(self) -> nn.Module:
+        """What a society stores, so that ``build`` takes the plain network."""
+        return self.net
+
+    def forward(self, inputs: Any) -> Tensor:
+        """Logits, (rows, targets)."""
+        logits = call_network(self.net, inputs)
+        if len(self.targets) == 2 and logits.shape[1:] in ((), (1,)):
+            return functional.pad(logits.reshape(-1, 1), (1, 0))
+        if logits.shape[1:] != (len(self.targets),):
+            raise LogifoldError(
+                f"The chart has {len(self.targets)} targets, but its network gives outputs shaped "
+                f"{tuple(logits.shape)}. Give it one output per target."
+            )
+        return logits
+
+    def setup(self, stage: str) -> None:
+        self._readers = {}
+
+    def configure_optimizers(self) -> Any:
+        endless = self.trainer.max_epochs == -1 and self.trainer.max_steps == -1
+        return configure(self.recipe, self.net, None if endless else self.trainer.estimated_stepping_batches)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        inputs, labels = labelled(batch, self.unpack)
+        labels = self._positions(labels, "train", self.trainer.train_dataloader)
+        if self._partial:
+            # Dropped before the forward pass, so that they leave no trace in BatchNorm's statistics either.
+            inside = (self.owner[labels] >= 0).nonzero().squeeze(1)
+            inputs, labels = take_inputs(inputs, inside), labels[inside]
+        synchronized = len(labels) < 2 and any(isinstance(part, nn.SyncBatchNorm) for part in self.modules())
+        if not len(labels) and not synchronized:
+            if self.trainer.world_size == 1:
+                return None
+            # The other ranks wait for this one's gradients, so it sends zeros.
+            return (
+                0 * torch.stack([w.reshape(-1)[:1].sum() for w in self.parameters() if w.requires_grad]).sum()
+            )
+        lone = self.modules() if len(labels) == 1 and not synchronized else ()
+        with evaluating(part for part in lone if isinstance(part, nn.modules.batchnorm._BatchNorm)):
+            losses = self._losses(self._training_logits(inputs, self.owner[labels]), self.owner[labels])
+        weights = self.class_weight[labels]
+        loss = (losses * weights).sum() / weights.sum().clamp(min=1e-12)
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(labels))
+        return loss
+
+    def _training_logits(self, inputs: Any, truth: Tensor) -> Tensor:
+        """A subclass may train on other inputs than the batch's, given their (rows,) targets."""
+        return self(inputs)
+
+    def _losses(self, logits: Tensor, truth: Tensor) -> Tensor:
+        smoothing = self.recipe.label_smoothing if self.trainer.training else 0.0
+        return functional.cross_entropy(logits.float(), truth, reduction="none", label_smoothing=smoothing)
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Tensor]:
+        return self._measure(batch, batch_idx, dataloader_idx, "val", self.trainer.val_dataloaders)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Tensor]:
+        return self._measure(batch, batch_idx, dataloader_idx, "test", self.trainer.test_dataloaders)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self((self.unpack or split_batch)(batch)[0])
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_means("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_means("test")
+
+    def _positions(self, labels: Any, stage: str, loaders: Any) -> Tensor:
+        if stage not in self._readers:
+            self._readers[stage] = label_reader(self.classes, each_loader(loaders)[0])
+        return self._readers[stage](labels).to(self.owner.device)
+
+    def _measure(
+        self, batch: Any, batch_idx: int, number: int, stage: str, loaders: Any
+    ) -> dict[str, Tensor]:
+        inputs, labels = labelled(batch, self.unpack)
+        logits = self(inputs)
+        if number == 0:
+            if batch_idx == 0:
+                self._rows_left = unpadded_rows(each_loader(loaders)[0])
+            truth = self.owner[self._positions(labels, stage, loaders)]
+            counted = (truth >= 0) & (torch.arange(len(truth), device=truth.device) < self._rows_left)
+            self._rows_left -= len(truth)
+            self._loss.update(self._losses(logits, truth.clamp(min=0)), counted.float())
+            self._accuracy.update((logits.argmax(1) == truth).float(), counted.float())
+        return {"logits": logits}
+
+    def _log_means(self, stage: str) -> None:
+        for key, mean in (("loss", self._loss), ("accuracy", self._accuracy)):
+            # The means are already over all ranks; the maximum of equal values leaves them exact.
+            self.log(
+                f"{stage}/{key}", mean.compute(), prog_bar=key == "accuracy", sync_dist=True, reduce_fx="max"
+            )
+            mean.reset()
