@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
@@ -24,6 +23,8 @@ from logifold.voting.vote import Reasons, Vote
 ALGORITHM = 3
 #: Values that the correction's fit may hold. Rows beyond them are left out, at random.
 CORRECTION_VALUES = 2**25
+#: Scores that are added up at a time. It is sized to stay in the cache.
+BLOCK_VALUES = 2**16
 
 
 class Glued(Rule):
@@ -81,8 +82,10 @@ class Glued(Rule):
         ):
             return
         evidence = at_most(evidence, CORRECTION_VALUES // (n_outputs + 20 * n_classes))
-        roots = torch.cat([self._read(evidence.logits, name).roots() for name in self.voters])
-        scores = self._scores(evidence.logits)
+        roots = torch.cat(
+            [Reading.of(evidence.logits[name].cpu(), self._scale[name]).roots() for name in self.voters]
+        )
+        scores = torch.cat(self._scores(evidence.logits), dim=1)
         fitted = glued_correction.fit_correction(roots[self._class_order()], scores, evidence.labels.cpu())
         if fitted is not None:
             self.correction, self.bias = fitted[0], self.bias + fitted[1]
@@ -110,27 +113,29 @@ class Glued(Rule):
                 warnings.warn(self.promise.message, stacklevel=3)
 
     def _arrange(self) -> None:
-        """Lay the buffers out for `_scores`. Voters with the same targets add up before they are placed."""
-        names, n_classes = sorted(self.atlas.charts), len(self.atlas.classes)
+        """Lay the buffers out for `_scores`."""
+        names = sorted(self.atlas.charts)
         self._scale = dict(zip(names, self.scales.tolist(), strict=True))
         self._weights = dict(zip(names, self.weights.tolist(), strict=True))
         self.voters = tuple(name for name in names if any(self._weights[name]))
-        groups: dict[Targets, list[str]] = defaultdict(list)
+        # Where a ballot goes: a run of classes, or else the name of a buffer of (class, output) pairs.
+        self._places: dict[str, slice | str] = {}
+        by_targets: dict[Targets, slice | str] = {}
         for name in self.voters:
-            groups[self.atlas.charts[name]].append(name)
-        in_order = tuple((position,) for position in range(n_classes))
-        # Per group: its voters, and where its classes lie in `_places`, unless they need no placing.
-        self._groups: list[tuple[list[str], slice | None]] = []
-        places, start = [torch.zeros(2, 0, dtype=torch.long)], 0
-        for targets, voters in groups.items():
-            owner = owners(targets, n_classes)
-            (classes,) = (owner >= 0).nonzero().T
-            places.append(torch.stack([classes, owner[classes]]))
-            self._groups.append((voters, None if targets == in_order else slice(start, start + len(classes))))
-            start += len(classes)
-        self._derive("_places", torch.cat(places, dim=1))
+            targets = self.atlas.charts[name]
+            if targets not in by_targets:
+                by_targets[targets] = self._place(targets, f"_place{len(by_targets)}")
+            self._places[name] = by_targets[targets]
         if self.correction.numel():
-            self._derive("_declared_order", self._class_order().argsort())
+            self._derive("_declared_correction", self.correction[:, self._class_order().argsort()])
+
+    def _place(self, targets: Targets, key: str) -> slice | str:
+        first = targets[0][0]
+        if all(target == (first + output,) for output, target in enumerate(targets)):
+            return slice(first, first + len(targets))
+        pairs = [(position, output) for output, target in enumerate(targets) for position in target]
+        self._derive(key, torch.tensor(sorted(pairs)).T.contiguous())
+        return key
 
     def _derive(self, key: str, tensor: Tensor) -> None:
         self.register_buffer(key, tensor.to(self.device), persistent=False)
@@ -140,36 +145,38 @@ class Glued(Rule):
         outputs = [(name, target) for name in self.voters for target in self.atlas.charts[name]]
         return torch.tensor(sorted(range(len(outputs)), key=outputs.__getitem__))
 
-    def _read(self, logits: Logits, name: str) -> Reading:
-        return Reading.of(logits[name].detach().to(self.device), self._scale[name])
-
-    def _scores(self, logits: Logits) -> Tensor:
-        """The unnormalized log-probabilities, (classes, rows), reading one chart at a time."""
+    def _scores(self, logits: Logits) -> list[Tensor]:
+        """The unnormalized log-probabilities, in (classes, rows) blocks. Each voter is read once."""
         bias, n_rows = self.bias.float(), count_rows(logits)
-        scores = bias[:, None].repeat(1, n_rows) if len(bias) < LONG_ROW else bias.repeat(n_rows, 1).T
-        roots = {}
-        for voters, place in self._groups:
-            total = scores if place is None else None
-            for name in voters:
-                reading = self._read(logits, name)
-                ballot = reading.ballot(self._weights[name])
-                total = ballot if total is None else total.add_(ballot)
-                if self.correction.numel():
-                    roots[name] = reading.roots()
-            if place is not None and total is not None:
-                classes, outputs = self.get_buffer("_places")[:, place]
-                if scores.is_contiguous():
-                    scores.index_add_(0, classes, total.index_select(0, outputs))
+        size = max(1, BLOCK_VALUES // len(bias) if bias.is_cpu else n_rows)
+        sizes = [min(size, n_rows - start) for start in range(0, max(n_rows, 1), size)]
+        long = len(bias) >= LONG_ROW
+        blocks = [bias.repeat(rows, 1).T if long else bias[:, None].repeat(1, rows) for rows in sizes]
+        column = 0
+        for name in self.voters:
+            values, place = logits[name].detach().to(bias.device), self._places[name]
+            columns = slice(column, column := column + values.shape[1])
+            for scores, part in zip(blocks, values.split(sizes), strict=True):
+                reading = Reading.of(part, self._scale[name])
+                if isinstance(place, slice):
+                    reading.cast(self._weights[name], scores[place])
                 else:
-                    scores.T.index_add_(1, classes, total.T.index_select(1, outputs))
-        if roots:
-            correction = self.correction.float()[:, self.get_buffer("_declared_order")]
-            scores.addmm_(correction, torch.cat([roots[name] for name in self.voters]))
-        return scores
+                    (classes, outputs), ballot = self.get_buffer(place), reading.ballot(self._weights[name])
+                    if long:
+                        scores.T.index_add_(1, classes, ballot.T.gather(1, outputs.expand(len(part), -1)))
+                    else:
+                        scores.index_add_(0, classes, ballot.index_select(0, outputs))
+                if self.correction.numel():
+                    scores.addmm_(
+                        self.get_buffer("_declared_correction")[:, columns].float(), reading.roots()
+                    )
+        return blocks
 
     def _probabilities(self, logits: Logits) -> Tensor:
-        scores = self._scores(logits)
-        return scores.softmax(0).T.contiguous() if len(scores) < LONG_ROW else scores.T.softmax(1)
+        long = len(self.bias) >= LONG_ROW
+        return torch.cat(
+            [block.T.softmax(1) if long else block.softmax(0).T for block in self._scores(logits)]
+        )
 
     def values_per_row(self) -> int:
         return sum(len(self.atlas.charts[name]) for name in self.voters) + len(self.atlas.classes)

@@ -1,4 +1,4 @@
-"""Newton's method for a softmax model whose weights have a Gaussian prior and may be held at zero or above."""
+"""Newton's method for a softmax model with a Gaussian prior, and weights that may be bounded at zero."""
 
 from dataclasses import dataclass, replace
 

@@ -90,15 +90,19 @@ class Reading:
             terms += [row.expand_as(gap) for row in (self.lead, self.conviction, gap.new_ones(1))]
         return torch.stack(terms)
 
-    def ballot(self, weights: list[float]) -> Tensor:
-        """The weighted sum of the `TERMS` for every target, (targets, rows), less the constant offset."""
+    def cast(self, weights: list[float], box: Tensor) -> Tensor:
+        """Add the ballot, the weighted sum of the `TERMS` but the offset, to a (targets, rows) box."""
         gap, certain_gap, probability, lead, conviction = weights
-        ballot = self.gap * (gap + certain_gap * self.certainty)
+        box.addcmul_(self.gap, gap + certain_gap * self.certainty)
         if probability:
-            ballot.addcmul_(self.odds, self.certainty, value=probability)
+            box.addcmul_(self.odds, self.certainty, value=probability)
         if lead or conviction:
-            ballot += lead * self.lead + conviction * self.conviction
-        return ballot
+            box += lead * self.lead + conviction * self.conviction
+        return box
+
+    def ballot(self, weights: list[float]) -> Tensor:
+        """What `cast` adds."""
+        return self.cast(weights, torch.zeros_like(self.gap))
 
     def roots(self) -> Tensor:
         """The square roots of the probabilities, (targets, rows), which the correction reads."""
