@@ -34,7 +34,7 @@ def download(name: str, root: Path) -> Source:
     from filelock import FileLock
     from torchvision import datasets
 
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     try:
         root.mkdir(parents=True, exist_ok=True)
         # Every rank of a distributed run comes here.

@@ -36,7 +36,7 @@ def _image_network(make: Callable[..., Classifier], /, **defaults: Any) -> Build
         check_flag("mirror", settings["mirror"])
         net = make(settings["outputs"], settings["shape"], **{key: settings[key] for key in defaults})
         net.mirror = settings["mirror"]
-        return net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return net.to(memory_format=torch.channels_last)
 
     return builder
 
