@@ -126,6 +126,16 @@ def take_rows(logits: Logits, rows: Tensor) -> LazyLogits:
     return LazyLogits(logits, len(rows), lambda name, part: logits[name][rows[part]])
 
 
+def asker(logits: Logits, device: torch.device) -> Callable[[str, Tensor], Tensor]:
+    """Logits that are at hand, as a function from a chart and sorted positions to those rows."""
+
+    def ask(name: str, rows: Tensor) -> Tensor:
+        values = logits[name].to(device)
+        return values if len(rows) == len(values) else values.index_select(0, rows)
+
+    return ask
+
+
 def chunks(logits: Logits, values_per_row: int) -> Iterator[tuple[slice, LazyLogits]]:
     """Cut the rows into views of about `CHUNK_VALUES` values each. No rows give one empty view."""
     total, size = count_rows(logits), max(1, CHUNK_VALUES // values_per_row)
