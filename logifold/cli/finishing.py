@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from logifold.cli.loggers import open_logger
+from logifold.cli.loggers import group_name, open_logger
 from logifold.cli.settings import VoteSettings
 from logifold.cli.trainers import TrainerSettings, make_trainer
 
@@ -43,6 +43,9 @@ def evaluate_society(
     extra: Mapping[str, bytes] | None = None,
 ) -> None:
     """Test the society on the data's test split, and `deliver` on rank 0."""
+    from lightning.pytorch.loggers import WandbLogger
+
+    from logifold.training.artifacts import log_society
     from logifold.training.module import LogifoldModule
 
     module = LogifoldModule(society, settings.rule, settings.accuracy, committee)
@@ -51,4 +54,6 @@ def evaluate_society(
         trainer.test(module, datamodule=data, verbose=False)
         if trainer.is_global_zero and module.evaluation is not None:
             deliver(module.evaluation, settings, extra=extra)
+            if settings.wandb.artifact and isinstance(logger, WandbLogger):
+                log_society(logger, society, group_name(settings))
         trainer.strategy.barrier()

@@ -1,15 +1,16 @@
 """The vote beside its rivals and the plain baselines, on the same rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.voting.baselines import baseline_predictions, best_chart
+from logifold.society.member import Member
+from logifold.voting.baselines import baseline_predictions, class_probabilities, overall_accuracy
 from logifold.voting.domains import LEVELS
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits, chunks
@@ -17,7 +18,12 @@ from logifold.voting.refined import Refined
 from logifold.voting.rule import Rule
 from logifold.voting.vote import Vote
 
+if TYPE_CHECKING:
+    from logifold.report.view import View
+
 BASELINES = ("best_chart", "average", "majority")
+#: How many of the best charts are followed row by row, and how many of each row's weightiest.
+LEADERS, SPEAKERS = 3, 8
 
 
 def fit_rivals(rule: Rule, fit: Callable[[str], Rule]) -> list[Rule]:
@@ -37,7 +43,9 @@ class Observations:
     Attributes:
         vote: The chosen rule's.
         columns: Tensors whose first axis is the rows: ``prediction/METHOD`` for each method, and the refined
-            vote's ``level/prediction`` and ``level/certain``, each (rows, levels).
+            vote's ``level/prediction`` and ``level/certain``, each (rows, levels). The best charts'
+            ``leader/prediction`` and ``leader/confidence`` are (rows, leaders). Where the rule gives reasons,
+            ``speaker/chart``, ``said``, ``certainty`` and ``weight`` are (rows, speakers), weightiest first.
     """
 
     vote: Vote
@@ -59,7 +67,8 @@ class Panel:
     def __init__(self, evidence: Evidence, rule: Rule, rivals: Sequence[Rule]) -> None:
         self.evidence, self.rule = evidence, rule
         self.rules = {each.name: each for each in (rule, *rivals)}
-        self.best_chart = best_chart(evidence)
+        ranked = sorted(evidence.atlas.charts, key=lambda chart: -overall_accuracy(evidence, chart))
+        self.best_chart, self.leaders = ranked[0], ranked[:LEADERS]
 
     def to(self, device: torch.device | str) -> "Panel":
         """Move the rules."""
@@ -80,9 +89,29 @@ class Panel:
         if isinstance(refined := self.rules.get("refined"), Refined):
             levels = refined.by_level(logits)
             columns |= {"level/prediction": levels.prediction, "level/certain": levels.certain}
+        tops = [class_probabilities(self.evidence.atlas, name, logits[name]).max(1) for name in self.leaders]
+        columns["leader/confidence"] = torch.stack([top.values for top in tops], dim=1).float()
+        columns["leader/prediction"] = torch.stack([top.indices for top in tops], dim=1)
+        columns |= self._speakers(logits)
         return Observations(
             votes[self.rule.name].to("cpu"), {key: value.cpu() for key, value in columns.items()}
         )
+
+    @torch.no_grad()
+    def _speakers(self, logits: Logits) -> dict[str, Tensor]:
+        if type(self.rule).reasons is Rule.reasons:
+            return {}
+        with torch.autocast(self.rule.device.type, enabled=False):
+            reasons = self.rule.reasons(logits)
+        weight, chart = reasons.weight.nan_to_num().sort(dim=1, descending=True, stable=True)
+        chart = chart[:, :SPEAKERS]
+        return {
+            "speaker/chart": chart.int(),
+            "speaker/said": reasons.said.gather(1, chart).int(),
+            "speaker/certainty": reasons.certainty.gather(1, chart),
+            # A copy, since a slice would keep every chart's weight alive.
+            "speaker/weight": weight[:, :SPEAKERS].clone(),
+        }
 
 
 def share(mask: Tensor) -> float | None:
@@ -92,11 +121,42 @@ def share(mask: Tensor) -> float | None:
 
 @dataclass
 class Evaluation:
-    """A panel's answers in input order, with their (rows,) labels if there are any."""
+    """A panel's answers in input order, with their (rows,) labels if there are any.
 
-    panel: Panel
-    observed: Observations
-    labels: Tensor | None
+    A notebook shows it as the report's page.
+
+    Attributes:
+        ids: One per row, where the data has them.
+        members: The charts' records, if they come from a society.
+        read_inputs: Gives the inputs at some rows, stacked, or ``None`` if they are not one tensor.
+    """
+
+    panel: Panel = field(repr=False)
+    observed: Observations = field(repr=False)
+    labels: Tensor | None = field(repr=False)
+    ids: Sequence[str] | None = field(default=None, repr=False)
+    members: Mapping[str, Member] = field(default_factory=dict, repr=False)
+    read_inputs: Callable[[Tensor], Tensor | None] | None = field(default=None, repr=False)
+    _views: dict[str, "View"] | None = field(default=None, init=False, repr=False)
+
+    def views(self) -> dict[str, "View"]:
+        """The views that apply, by key. Each draws itself in a notebook, and has its numbers in ``rows``."""
+        from logifold.report.views import make_views
+
+        if self._views is None:
+            self._views = make_views(self)
+        return self._views
+
+    def html(self) -> str:
+        """The contents of ``report.html``."""
+        from logifold.report.page import page
+
+        return page(self)
+
+    def _repr_html_(self) -> str:
+        from logifold.report.page import body, styled
+
+        return styled(body(self))
 
     @property
     def vote(self) -> Vote:

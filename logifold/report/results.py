@@ -47,4 +47,5 @@ def result_files(evaluation: Evaluation, rows: Sequence[object] | None = None) -
     return {
         "predictions.csv": predictions_csv(evaluation.vote, rows),
         "report.json": json.dumps(evaluation.report(), indent=1, ensure_ascii=False).encode(),
+        "report.html": evaluation.html().encode(),
     }

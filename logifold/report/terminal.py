@@ -3,21 +3,9 @@
 from rich.console import Console
 from rich.table import Table
 
+from logifold.report.comparison import verdict
 from logifold.report.evaluation import Evaluation
-
-METHODS = {
-    "glued": "glued vote",
-    "refined": "refined vote",
-    "best_chart": "best chart",
-    "average": "average of all charts",
-    "complete_average": "average of complete charts",
-    "majority": "majority of complete charts",
-}
-
-
-def percent(fraction: float | None) -> str:
-    """A fraction for a table."""
-    return "-" if fraction is None else f"{100 * fraction:.2f}%"
+from logifold.report.view import METHODS, percent
 
 
 def print_evaluation(evaluation: Evaluation, console: Console) -> None:
@@ -33,6 +21,7 @@ def print_evaluation(evaluation: Evaluation, console: Console) -> None:
         for method, value in accuracy.items():
             table.add_row(METHODS.get(method, method), percent(value))
         console.print(table)
+        console.print(verdict(evaluation))
     if promise := evaluation.panel.rule.summary().get("promise"):
         console.print(promise["message"])
     if evaluation.panel.rule.accuracy is not None:

@@ -1,15 +1,45 @@
 """Logging a society's growth during training."""
 
+import time
+
 from lightning import Trainer
 
+from logifold.report.growth import Gauge
 from logifold.society.member import Member
 from logifold.society.society import Society
 
+#: An estimate that takes longer than this many seconds is repeated only within this share of the time.
+CHEAP, SHARE = 0.5, 0.025
+
 
 class Growth:
-    """Logs through any logger, on rank 0."""
+    """Logs through any logger, on rank 0. With no logger it does nothing."""
+
+    def __init__(self) -> None:
+        self._gauges: dict[str, Gauge] = {}
+        self._rest_until = 0.0
 
     def log(self, trainer: Trainer, society: Society, member: Member) -> None:
         """Called after a member has joined."""
+        if not trainer.loggers:
+            return
+        metrics: dict[str, float] = {"society/size": len(society)}
+        # A sweep reads the last value, so the last epoch is always measured.
+        if time.monotonic() >= self._rest_until or trainer.current_epoch + 1 == trainer.max_epochs:
+            start = time.thread_time()
+            metrics |= self._accuracies(society)
+            cost = time.thread_time() - start
+            self._rest_until = time.monotonic() + cost / SHARE if cost > CHEAP else 0.0
         for logger in trainer.loggers:
-            logger.log_metrics({"society/size": len(society)}, step=trainer.global_step)
+            logger.log_metrics(metrics, step=trainer.global_step)
+
+    def _accuracies(self, society: Society) -> dict[str, float]:
+        # People stop runs and sweep by these numbers, so the calibration rows stay out of them.
+        evidence = society.evidence().for_choosing()
+        if not evidence.atlas.charts:
+            return {}
+        if (key := society._store.header["validation"]) not in self._gauges:
+            self._gauges = {key: Gauge(len(evidence.labels), len(evidence.atlas.classes))}
+        standing = self._gauges[key].measure(evidence, list(evidence.atlas.charts))
+        metrics = {"society/best_member_accuracy": standing.best_member}
+        return metrics if standing.society is None else metrics | {"society/accuracy": standing.society}

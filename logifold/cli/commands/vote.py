@@ -17,4 +17,4 @@ def main(manifest: str, overrides: list[str]) -> None:
     pool = read_pool(manifest, settings.seed)
     rule = make_rule(settings.rule).fit(pool.evidence, settings.accuracy)
     panel = Panel(pool.evidence, rule, fit_rivals(rule, lambda name: make_rule(name).fit(pool.evidence)))
-    deliver(Evaluation(panel, panel.observe(pool.test), pool.test_labels), settings)
+    deliver(Evaluation(panel, panel.observe(pool.test), pool.test_labels, pool.test_ids), settings)
