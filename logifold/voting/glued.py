@@ -20,7 +20,7 @@ from logifold.voting.targets import Targets, owners
 from logifold.voting.vote import Reasons, Vote
 
 #: Raised whenever the same evidence would give other buffers, so that saved fits go stale.
-ALGORITHM = 3
+ALGORITHM = 4
 #: Values that the correction's fit may hold. Rows beyond them are left out, at random.
 CORRECTION_VALUES = 2**25
 #: Scores that are added up at a time. It is sized to stay in the cache.

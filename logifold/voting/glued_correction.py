@@ -8,10 +8,11 @@ MAX_CLASSES = 100
 MAX_OUTPUTS = 1024
 #: Fewer rows than this cannot show that a correction helps.
 MIN_ROWS = 50
-#: Ridge penalties, tried from the strongest for as long as the held-out loss falls.
+#: Ridge penalties, tried from the strongest until the held-out loss is `PATIENCE` nats above its least.
 PENALTIES = (50.0, 15.0, 5.0, 1.5, 0.5, 0.15, 0.05)
-#: Nats that a weaker penalty must gain, over all the held-out rows together.
-MIN_GAIN = 1.0
+PATIENCE = 3.0
+#: Nats that the correction must gain, over all the held-out rows together.
+MIN_GAIN = 0.25
 FOLDS = 4
 #: The directions of the outputs that are kept, by variance. The penalty would silence the others.
 RANK = 96
@@ -41,18 +42,18 @@ def fit_correction(roots: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tenso
     training = (fold != torch.arange(-1, FOLDS)[:, None]).float()
     problem = _Ridge(features, scores, labels, training)
     weights = scores.new_zeros(FOLDS + 1, len(seen), len(features))
-    best, best_loss = None, problem.held_out_loss(weights)
-    previous = best_loss
+    path, losses = [weights[0]], [problem.held_out_loss(weights)]
     for penalty in PENALTIES:
         weights = problem.solve(weights, penalty)
-        loss = problem.held_out_loss(weights)
-        if loss < best_loss - MIN_GAIN:
-            best, best_loss = weights[0], loss
-        if loss >= previous:
+        path.append(weights[0])
+        losses.append(problem.held_out_loss(weights))
+        if losses[-1] > min(losses) + PATIENCE:
             break
-        previous = loss
-    if best is None:
+    if min(losses) > losses[0] - MIN_GAIN:
         return None
+    # On few rows the best penalty is mostly luck, so each counts by its held-out likelihood.
+    likelihood = (-torch.tensor(losses, dtype=torch.float64)).softmax(0).float()
+    best = torch.tensordot(likelihood, torch.stack(path), 1)
     matrix[seen] = best[:, :-1] @ basis
     bias[seen] = best[:, -1] * INTERCEPT
     return matrix, bias - matrix @ centre[:, 0]

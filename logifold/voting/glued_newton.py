@@ -26,8 +26,8 @@ class Prior:
         mean: The centre, in float64.
         precision: One over the variance, in float64.
         signed: Whether the weight may be negative.
-        family: A number shared by weights that play the same part, and have the same mean and precision.
-        tie: How many times harder a weight is drawn to its family's average than to the centre.
+        family: A number shared by weights that play the same part, and have the same precision.
+        tie: How many times harder a weight is drawn to move with its family than to stay at the centre.
     """
 
     mean: Tensor
@@ -38,8 +38,9 @@ class Prior:
 
     def gradient(self, weights: Tensor) -> Tensor:
         """The gradient of `loss`."""
-        average = (self.family.bincount(weights) / self.family.bincount())[self.family]
-        return self.precision * (weights - self.mean + self.tie * (weights - average))
+        shift = weights - self.mean
+        average = (self.family.bincount(shift) / self.family.bincount())[self.family]
+        return self.precision * (shift + self.tie * (shift - average))
 
     def loss(self, weights: Tensor) -> float:
         """Minus the logarithm of the density, up to a constant."""
@@ -52,26 +53,26 @@ class Prior:
         return self.precision[places] * (identity + self.tie * (identity - averaging))
 
 
-def fit_softmax(terms: Tensor, offset: Tensor, prior: Prior) -> Tensor:
+def fit_softmax(terms: Tensor, offset: Tensor, prior: Prior, groupings: list[Tensor]) -> Tensor:
     """The most probable (weights,), given that each row's right choice has terms and an offset of zero.
 
     ``terms`` is (weights, choices, rows), and ``offset`` (choices, rows) is added to the scores. The problem
     is convex, so the answer does not depend on the path to it.
 
     Free weights suit charts of unlike quality, but among equals they only fit noise and lose to the plain
-    average. So the families are then tied, as hard as Akaike's criterion advises.
+    average. So Akaike's criterion then chooses one of the ``groupings`` for `Prior.family`, and its tie.
     """
     weights = _descend(terms, offset, prior, torch.zeros_like(prior.mean))
-    if len(weights) > MAX_TIED or len(prior.family.unique()) == len(weights):
+    groupings = [family for family in groupings if len(family.unique()) < len(weights)]
+    if len(weights) > MAX_TIED or not groupings:
         return weights
     _, probabilities = _evaluate(terms, offset, weights)
     everything = torch.arange(len(weights))
     gradient = (terms.flatten(1) @ probabilities.flatten()).double()
     hessian = _hessian(terms, everything, probabilities)
 
-    def criterion(tie: float) -> float:
+    def criterion(tied: Prior) -> float:
         """The loss expected on new rows, by the quadratic model around the untied weights."""
-        tied = replace(prior, tie=tie)
         total = hessian + tied.hessian(everything)
         linear = total @ weights - gradient - tied.gradient(weights)
         moved = solve_bounded(total, linear, prior.signed, prior.signed | (weights > 0))
@@ -80,8 +81,9 @@ def fit_softmax(terms: Tensor, offset: Tensor, prior: Prior) -> Tensor:
         return float(gradient @ step + step @ hessian @ step / 2 + freedom)
 
     # A tie gives every chart some weight, and so a forward pass; it must earn that with a nat.
-    tie = min((0.0, *TIES), key=lambda tie: criterion(tie) + bool(tie))
-    return _descend(terms, offset, replace(prior, tie=tie), weights, hessian) if tie else weights
+    priors = [prior, *(replace(prior, family=family, tie=tie) for family in groupings for tie in TIES)]
+    best = min(priors, key=lambda tied: criterion(tied) + bool(tied.tie))
+    return _descend(terms, offset, best, weights, hessian) if best.tie else weights
 
 
 def _evaluate(terms: Tensor, offset: Tensor, weights: Tensor) -> tuple[float, Tensor]:

@@ -1,5 +1,6 @@
 """The first stage of the glued vote: how far to trust each chart."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued_newton import Prior, fit_softmax
 from logifold.voting.glued_terms import TERMS, Reading, unit_scale
-from logifold.voting.targets import owners, spread
+from logifold.voting.targets import Targets, owners, spread
 
 #: The prior's standard deviation for the weight of each of the `TERMS`.
 DEVIATIONS = (0.5, 0.25, 1.0, 0.5, 0.5, 3.0)
@@ -70,16 +71,17 @@ def fit_trust(evidence: Evidence) -> Trust:
         values = table.expand(used.shape)[used]
         return torch.cat([values, values.new_tensor([for_frequency])])
 
-    # Charts are of one family if they have the same targets, in whatever order.
-    families: dict[frozenset[tuple[int, ...]], int] = {}
-    family = [families.setdefault(frozenset(atlas.charts[name]), len(families)) for name in names]
+    groupings = [
+        pack(1 + torch.tensor(family)[:, None] * len(TERMS) + torch.arange(len(TERMS)), 0)
+        for family in _families([atlas.charts[name] for name in names])
+    ]
     prior = Prior(
         mean=pack(mean, 0).double(),
         precision=pack(counts.new_tensor(DEVIATIONS), 1).double() ** -2,
         signed=pack(torch.tensor([term == "offset" for term in TERMS]), False),
-        family=pack(1 + torch.tensor(family)[:, None] * len(TERMS) + torch.arange(len(TERMS)), 0),
+        family=groupings[0],
     )
-    fitted = fit_softmax(terms, offset, prior).float()
+    fitted = fit_softmax(terms, offset, prior, groupings).float()
     weights = counts.new_zeros(used.shape).masked_scatter(used, fitted[:-1])
     bias = weights[:, -1] @ knows + fitted[-1] * frequency
     return Trust(scales, weights[:, :-1].contiguous(), bias - bias.mean())
@@ -91,6 +93,18 @@ def at_most(evidence: Evidence, n_rows: int) -> Evidence:
         return evidence
     order = torch.randperm(len(evidence.labels), generator=torch.Generator().manual_seed(1))
     return evidence.rows((order < n_rows).to(evidence.labels.device))
+
+
+def _families(charts: list[Targets]) -> list[list[int]]:
+    """Number the charts that may be equals: by their targets, and by their targets' sizes."""
+
+    def number(keys: list[Hashable]) -> list[int]:
+        numbers: dict[Hashable, int] = {}
+        return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+    same = number([frozenset(targets) for targets in charts])
+    alike = number([tuple(sorted(map(len, targets))) for targets in charts])
+    return [same] if same == alike else [same, alike]
 
 
 def _read(evidence: Evidence, name: str) -> tuple[Reading, float]:
