@@ -31,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 )
             else:
                 command = _command(name)
-                positional, settings = separate(command.Settings, rest, len(command.ARGUMENTS))
+                most = len(rest) if command.ARGUMENTS[-1].endswith("...") else len(command.ARGUMENTS)
+                positional, settings = separate(command.Settings, rest, most)
                 if len(positional) < len(command.ARGUMENTS):
                     raise LogifoldError(
                         f"{command.ARGUMENTS[len(positional)]} is missing. Usage: {_usage(name)}"
