@@ -34,9 +34,9 @@ def network(outputs=3, seed=0):
 
 
 def trainer(*callbacks, **options):
-    quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     checkpointing = any(isinstance(callback, L.pytorch.callbacks.Checkpoint) for callback in callbacks)
-    defaults = dict(accelerator="cpu", devices=1, max_epochs=3, enable_checkpointing=checkpointing)
+    defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 3, "enable_checkpointing": checkpointing}
     return L.Trainer(callbacks=list(callbacks), **{**quiet, **defaults, **options})
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -129,7 +129,7 @@ class Store:
 
     def scan(self) -> tuple[dict[str, Member], dict[Path, DamageError]]:
         """The members in the order of joining, and the records that cannot be read."""
-        members, damaged = [], {}
+        members, damaged, expected = [], {}, self.roster()
         for path in (self.path / "members").glob("[a-z0-9]*.json"):
             try:
                 members.append(self._cached(path, lambda path: Member.from_document(read_document(path))))
@@ -137,14 +137,29 @@ class Store:
                 # Another process may have removed the member since the folder was listed.
                 if path.exists():
                     damaged[path] = error
+        # The roster is read before and after, since a member may join or leave in between.
+        for name in (expected - {member.name for member in members}) & self.roster():
+            path = self.member_path(name)
+            cause = damaged.get(path, f"{path} is missing. Restore it from a copy.")
+            damaged[path] = DamageError(f"The record of {name!r}: {cause}")
         members.sort(key=lambda member: (member.number, member.name))
         return {member.name: member for member in members}, damaged
+
+    def roster(self) -> set[str]:
+        """The names that should have a record, so that a lost one is missed. The records are the truth."""
+        try:
+            return set(self._cached(self._named("notes", "roster"), read_document)["names"])
+        except DamageError:
+            return set()
+
+    def _stage_roster(self, files: Transaction, names: set[str]) -> None:
+        files.write_document(self._named("notes", "roster"), {"names": sorted(names)})
 
     def members(self) -> dict[str, Member]:
         """The members whose records can be read, with a warning for each other one."""
         members, damaged = self.scan()
         for error in damaged.values():
-            warnings.warn(f"A member is left out: {error}", stacklevel=1)
+            warnings.warn(f"A member is left out. {error}", stacklevel=1)
         return members
 
     def state(self) -> object:
@@ -175,9 +190,13 @@ class Store:
         with self.writing() as files:
             validation = self._line_up(files, labels, sample_ids, member.name)
             members, _ = self.scan()
-            if member.name in members:
-                return self._again(members[member.name], member, logits, weights)
-            if len(members) >= MAX_CHARTS:
+            if (old := members.get(member.name)) is not None:
+                self._require_same(old, member, logits, weights)
+                # If its files have been damaged, writing it again mends them.
+                with suppress(DamageError):
+                    self.tensors.verify(old.references())
+                    return old
+            elif len(members) >= MAX_CHARTS:
                 raise LogifoldError(
                     f"{self.path} has the limit of {MAX_CHARTS:,} members. Remove some first."
                 )
@@ -190,6 +209,7 @@ class Store:
                 joined=now(),
             )
             files.write_document(self.member_path(member.name), member.to_document())
+            self._stage_roster(files, {*self.roster(), *members, member.name})
             return member
 
     def _line_up(
@@ -207,9 +227,9 @@ class Store:
         self.stage_validation(files, validation)
         return validation
 
-    def _again(
+    def _require_same(
         self, old: Member, new: Member, logits: Tensor, weights: Mapping[str, Tensor] | None
-    ) -> Member:
+    ) -> None:
         # Equal weights are the same member even if another device rounds their outputs differently.
         if weights is None or old.weights is None:
             same = self.logits_reference(old).endswith(tensor_digest(logits))
@@ -223,7 +243,6 @@ class Store:
                 f"The society already has a different member named {old.name!r}, and nothing is overwritten. "
                 "Choose another name, or remove that member first."
             )
-        return old
 
     def _close(self, member: Member, logits: Tensor) -> bool:
         return self.logits(member).float().allclose(logits.float(), rtol=0.02, atol=0.02)
@@ -231,6 +250,13 @@ class Store:
     def remove(self, names: Iterable[str]) -> None:
         """Delete members, and the packs that no other member uses."""
         with self._locked():
+            names = set(names)
+            # Removing must work on a full disk, where the roster can be dropped but not rewritten.
+            try:
+                with transaction(self.path) as files:
+                    self._stage_roster(files, self.roster() - names)
+            except OSError:
+                self._named("notes", "roster").unlink(missing_ok=True)
             for name in names:
                 self.member_path(name).unlink(missing_ok=True)
             members, damaged = self.scan()

@@ -60,7 +60,7 @@ def _count_and_link(flats: list[frozenset[int]]) -> dict[frozenset[int], list[fr
         if size[flat] > MAX_TREE_NODES:
             raise LogifoldError(
                 f"The target tree would have more than the limit of {MAX_TREE_NODES:,} nodes, because many "
-                "flat targets overlap. Use the glued rule, which needs no tree, or a committee of fewer charts."
+                "flat targets overlap. Use the glued rule, which needs no tree, or a smaller committee."
             )
     return children
 

@@ -1,0 +1,37 @@
+"""The README's and the docs' Python blocks run, page by page, and their links lead somewhere."""
+
+import re
+import runpy
+
+import pytest
+
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- long -->\n)?```python\n(.*?)```", re.DOTALL)
+
+
+def scripts():
+    for page in PAGES:
+        blocks = BLOCK.findall(page.read_text())
+        if quick := [code for slow, code in blocks if not slow]:
+            yield pytest.param("\n".join(quick), id=page.name)
+        if len(quick) < len(blocks):
+            whole = "\n".join(code for _, code in blocks)
+            yield pytest.param(whole, id=f"{page.name}-whole", marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize("script", scripts())
+def test_a_pages_examples_run(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    (tmp_path / "page.py").write_text(script)
+    runpy.run_path("page.py", run_name="__main__")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    text = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", text)
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,238 @@
+"""The refined vote on cases worked out by hand, and against the oracle on real and random pools."""
+
+import csv
+import importlib.util
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from logifold import Evidence, LogifoldError, Refined
+from logifold.cli import main
+from logifold.voting.baselines import baseline_predictions, best_chart
+from logifold.voting.domains import LEVELS, FuzzyDomain
+from logifold.voting.outputs import to_logits
+from logifold.voting.targets import Atlas
+from logifold.voting.tree import target_tree
+
+THIN = ((0,), (1,), (2,))
+
+
+def says(targets, certainty, width=3):
+    """Logits that predict each given target with the given certainty."""
+    certainty = torch.as_tensor(certainty, dtype=torch.float64).expand(len(targets))
+    probabilities = ((1 - certainty) / (width - 1))[:, None].repeat(1, width)
+    probabilities[range(len(targets)), targets] = certainty
+    return to_logits(probabilities, "probs", width, "test")
+
+
+def evidence(charts, labels, n_classes=3):
+    atlas = Atlas(tuple(range(n_classes)), {name: targets for name, (targets, _) in charts.items()})
+    logits = {name: logits for name, (_, logits) in charts.items()}
+    return Evidence(atlas, logits, torch.tensor(labels), torch.zeros(len(labels), dtype=torch.bool))
+
+
+def test_levels_are_the_papers():
+    expected = [0, 0.5, 0.7311, 0.8808, 0.9526, 0.9820, 0.9933, 0.9975, 0.9991, 0.9997, 0.9999]
+    assert LEVELS.tolist() == pytest.approx(expected, abs=5e-5)
+
+
+def test_fuzzy_domain_by_hand():
+    # The last row's label is outside the flat target, and the third is at the cutoff 0.5, not above it.
+    logits = says([0, 0, 0, 1, 1], [0.7, 0.6, 0.5, 0.7, 0.99], width=2)
+    domain = FuzzyDomain.measure(logits, ((0,), (1,)), torch.tensor([0, 1, 0, 1, 2]), 3)
+    assert domain.cutoffs.tolist() == pytest.approx([0, 0.5, 0.62246], abs=1e-5)
+    assert domain.accuracy.tolist() == [3 / 4, 2 / 3, 1]
+    assert domain.coverage.tolist() == [1, 3 / 4, 1 / 2]
+    assert domain.precision.tolist() == [[2 / 3, 1], [1 / 2, 1], [1, 1]]
+    assert domain.target_coverage.tolist() == [[1, 1], [1 / 2, 1], [1 / 2, 1 / 2]]
+
+
+@pytest.mark.parametrize(("sure", "last_cutoff"), [(2, 0.5), (3, 0.8808)])
+def test_cutoffs_end_where_one_percent_is_left(sure, last_cutoff):
+    logits = says([0] * 200, [0.9] * sure + [0.6] * (200 - sure))
+    domain = FuzzyDomain.measure(logits, THIN, torch.zeros(200, dtype=torch.long), 3)
+    assert float(domain.cutoffs[-1]) == pytest.approx(last_cutoff, abs=1e-4)
+
+
+def test_one_certain_chart_outvotes_two_uncertain_ones():
+    labels = [0, 1, 2] * 4
+    sloppy = says([0, 1, 2] * 3 + [1, 2, 0], 0.99)
+    charts = {"sure": (THIN, says(labels, 0.9)), "a": (THIN, sloppy), "b": (THIN, sloppy)}
+    test = {"sure": says([2], 0.9), "a": says([0], 0.99), "b": says([0], 0.99)}
+    rule = Refined().fit(evidence(charts, labels))
+    # The sloppy charts are 75% right: certain, and weighing 1.5 against 1, up to the level 0.7311.
+    assert rule.by_level(test).prediction.tolist() == [[0] * 3 + [2] * 8]
+    assert rule.history.tolist() == [[0.75] * 3 + [1.0] * 8]
+    vote = rule.vote(test)
+    assert (vote.prediction.item(), vote.confidence.item()) == (2, 1.0)
+    assert [reason["chart"] for reason in rule.reasons(test).describe(0)] == ["sure"]
+    low = Refined().fit(evidence(charts, labels), accuracy=0.7).vote(test)
+    assert low.probabilities.tolist() == [pytest.approx([0.6, 0, 0.4])]
+
+
+def test_ties_go_to_the_first_output_and_the_lowest_class():
+    labels, backward = [0, 1, 2], ((2,), (1,), (0,))
+    charts = {"a": (THIN, says(labels, 0.9)), "b": (backward, says([2, 1, 0], 0.9))}
+    rule = Refined().fit(evidence(charts, labels))
+    # "b" ties its outputs 0 and 1, so it names class 2; "a" names class 1 with the same weight.
+    vote = rule.vote({"a": says([1], 0.9), "b": torch.tensor([[4.0, 4.0, 0.0]])})
+    assert vote.probabilities.tolist() == [[0, 0.5, 0.5]]
+    assert vote.prediction.tolist() == [1]
+
+
+def test_a_thick_answer_is_split_is_never_certain_and_routes():
+    labels, coarse, pair = [0, 1, 2], ((0,), (1, 2)), ((1,), (2,))
+    alone = {"filter": (coarse, says([0, 1, 1], 0.99, 2))}
+    test = {"filter": says([0, 1], 0.99, 2), "pair": says([1, 1], 0.99, 2)}
+    vote = Refined().fit(evidence(alone, labels), accuracy=0.9).vote(test)
+    assert vote.probabilities.tolist() == [[1, 0, 0], [0, 0.5, 0.5]]
+    assert vote.accepted.tolist() == [True, False]
+
+    rule = Refined().fit(evidence({**alone, "pair": (pair, says([0, 0, 1], 0.99, 2))}, labels), accuracy=0.9)
+    vote = rule.vote(test)
+    assert vote.probabilities.tolist() == [[1, 0, 0], [0, 0.25, 0.75]]
+    assert vote.accepted.tolist() == [True, True]
+    assert rule.reasons(test).weight.tolist() == [[1, 0], [0.5, 0.5]]
+
+
+def test_a_chart_under_two_parents_is_reached_through_either():
+    labels = [0, 1, 2, 3]
+    charts = {
+        "a-left": (((0,), (1, 2)), says([0, 1, 1, 0], 0.99, 2)),
+        "b-right": (((3,), (1, 2)), says([0, 1, 1, 0], 0.99, 2)),
+        "middle": (((1,), (2,)), says([0, 0, 1, 0], 0.99, 2)),
+        "root": (((0, 1), (2, 3)), says([0, 0, 1, 1], 0.99, 2)),
+    }
+    rule = Refined().fit(evidence(charts, labels, 4), accuracy=0.9)
+    assert [(node.classes, node.depth) for node in rule.tree] == [
+        ((0, 1, 2, 3), 0), ((0, 1, 2), 1), ((1, 2), 2), ((1, 2, 3), 1), ((1, 2), 2),
+    ]  # fmt: skip
+    # Half of a vote for {2, 3} lies in the left child, which is enough, so the right one is never entered.
+    test = {"root": says([1], 0.99, 2), "a-left": says([1], 0.99, 2), "b-right": says([0], 0.99, 2)}
+    vote = rule.vote({**test, "middle": says([0], 0.99, 2)})
+    assert vote.probabilities.tolist() == [pytest.approx([0, 0.6, 0.4, 0])]
+
+
+def test_the_51st_chart_speaks_only_where_the_first_page_is_uncertain():
+    labels = [0, 1, 2] * 4
+    # The leaders are right on nine rows of twelve and wrong only when unsure; the last is right on six.
+    leader = says([0, 1, 2] * 3 + [1, 2, 0], [0.95] * 9 + [0.6] * 3)
+    last = says([1, 2, 0] * 2 + [0, 1, 2] * 2, [0.6] * 6 + [0.95] * 6)
+    charts = {f"leader{i:02}": (THIN, leader) for i in range(50)} | {"a-last": (THIN, last)}
+    rule = Refined().fit(evidence(charts, labels), accuracy=0.9)
+    assert [len(page) for page in rule.tree[0].pages] == [50, 1]
+    test = {name: says([0, 0, 0], [0.95, 0.6, 0.6]) for name in charts}
+    vote = rule.vote(test | {"a-last": says([2, 2, 2], [0.95, 0.95, 0.6])})
+    assert vote.prediction.tolist() == [0, 2, 0]
+    assert vote.accepted.tolist() == [True, True, False]
+
+
+def test_pages_double():
+    names = [str(i) for i in range(401)]
+    (root,) = target_tree(Atlas((0, 1, 2), dict.fromkeys(names, THIN)), names)
+    assert [len(page) for page in root.pages] == [50, 50, 100, 200, 1]
+
+
+def test_an_exponential_tree_is_refused_before_it_is_built():
+    spans = {f"{i}-{j}": tuple((c,) for c in range(i, j)) for i in range(40) for j in range(i + 2, 41)}
+    with pytest.raises(LogifoldError, match="limit of 10,000 nodes"):
+        target_tree(Atlas(tuple(range(40)), spans), list(spans))
+
+
+def test_it_needs_a_full_chart():
+    charts = {"a": (((0,), (1,)), says([0, 1, 0], 0.9, 2)), "b": (((1,), (2,)), says([0, 0, 1], 0.9, 2))}
+    with pytest.raises(LogifoldError, match="needs a full chart"):
+        Refined().fit(evidence(charts, [0, 1, 2]))
+
+
+def test_baselines_align_by_class():
+    charts = {
+        "backward": (((2,), (1,), (0,)), says([2, 1, 0], 0.5)),
+        "wrong": (THIN, says([1, 2, 0], 0.4)),
+        "pair": (((1,), (2,)), says([1, 1, 1], 0.99, 2)),
+    }
+    known = evidence(charts, [0, 1, 2])
+    found = baseline_predictions(known.atlas, known.logits, best_chart(known))
+    assert {method: said.tolist() for method, said in found.items()} == {
+        "best_chart": [0, 1, 2],
+        "average": [2, 2, 2],
+        "complete_average": [0, 1, 2],
+        "majority": [0, 1, 0],
+    }
+
+
+def random_pool(seed, rows=120):
+    generator = np.random.default_rng(seed)
+    labels, charts = generator.integers(5, size=rows), {}
+    for number in range(generator.choice([4, 9, 70])):
+        known = generator.permutation(5)[: 5 if number == 0 or number > 12 else generator.integers(2, 6)]
+        parts = np.array_split(known, generator.integers(2, len(known) + 1))
+        right = np.array([np.isin(labels, part) for part in parts]).T
+        # Whole numbers, so that ties are common.
+        logits = np.round(generator.normal(size=right.shape) * 2 + right * generator.uniform(0, 5))
+        charts[f"chart{number}"] = tuple(tuple(sorted(map(int, p))) for p in parts), torch.tensor(logits)
+    return evidence(charts, labels.tolist(), 5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_order_of_charts_changes_nothing_and_reasons_add_up(seed):
+    pool = random_pool(seed)
+    rule = Refined().fit(pool)
+    vote, backward = rule.vote(pool.logits), Refined().fit(pool.charts(reversed(list(pool.atlas.charts))))
+    assert torch.equal(vote.prediction, backward.vote(pool.logits).prediction)
+    reasons = rule.reasons(pool.logits)
+    assert torch.allclose(reasons.weight.sum(1), torch.ones(len(vote)))
+    for row in range(len(vote)):
+        named = {name for reason in reasons.describe(row) for name in reason["said"]}
+        assert set(vote.probabilities[row].nonzero().flatten().tolist()) <= named
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_pools_agree_with_the_oracle(shared, seed):
+    from scipy.special import softmax
+
+    spec = importlib.util.spec_from_file_location("oracle", shared / "reference" / "oracle.py")
+    spec.loader.exec_module(oracle := importlib.util.module_from_spec(spec))
+    pool = random_pool(seed)
+    probs = {name: softmax(logits.numpy(), 1) for name, logits in pool.logits.items()}
+    charts = [oracle.Chart(n, t, probs[n], pool.labels.numpy()) for n, t in pool.atlas.charts.items()]
+    predictions, certain = oracle.refined_vote(charts, probs, 5)
+    history = oracle.history(predictions, certain, pool.labels.numpy())
+    rule = Refined().fit(pool)
+    assert np.array_equal(rule.history, history)
+    assert np.array_equal(rule.by_level(pool.logits).prediction, predictions[:, -1])
+    assert np.array_equal(
+        rule.vote(pool.logits).prediction, oracle.by_history(predictions, certain, history)[0]
+    )
+    for level in (0, 3):
+        vote = Refined().fit(pool, float(LEVELS[level])).vote(pool.logits)
+        assert np.array_equal(vote.prediction, predictions[:, -1, level])
+        assert np.array_equal(vote.accepted, certain[:, -1, level])
+
+
+SLOW = [
+    "weak_and_strong",
+    "epochs",
+    "peers",
+    "everything",
+    "union",
+    "union_mature",
+    "union_all",
+    "unclassified",
+]
+
+
+@pytest.mark.parametrize("pool", ["specialists", *(pytest.param(p, marks=pytest.mark.long) for p in SLOW)])
+def test_the_command_gives_the_oracles_answers_on_real_pools(shared, tmp_path, pool):
+    assert main(["vote", str(shared / "pools" / f"{pool}.yaml"), "rule=refined", f"out={tmp_path}"]) == 0
+    expected = np.load(shared / "pools" / "expected" / f"{pool}.npz")
+    report = json.loads((tmp_path / "report.json").read_text())
+    with (tmp_path / "predictions.csv").open() as file:
+        said = [report["classes"].index(row["prediction"]) for row in csv.DictReader(file)]
+    assert np.array_equal(said, expected["by_history"])
+    assert np.allclose(report["history"], expected["history"], rtol=0, atol=1e-12)
+    figures = json.loads((shared / "pools" / "figures.json").read_text())[pool]
+    for method in ("refined", "best_chart", "average"):
+        assert 100 * report["accuracy"][method] == pytest.approx(figures[method], abs=0.011)
