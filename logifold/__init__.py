@@ -13,6 +13,7 @@ _HOMES = {
     "Evidence": "logifold.voting.evidence",
     "Glued": "logifold.voting.glued",
     "Harvest": "logifold.training.harvest",
+    "LogifoldClassifier": "logifold.estimator",
     "LogifoldError": "logifold.errors",
     "LogifoldModule": "logifold.training.module",
     "Reasons": "logifold.voting.vote",

@@ -3,14 +3,16 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from logifold.errors import LogifoldError
 from logifold.models import describe_network, describe_transform
+from logifold.models.pretrained import label_names
 from logifold.society.calling import (
     Unpack,
     bare_network,
@@ -23,6 +25,7 @@ from logifold.society.calling import (
 )
 from logifold.society.labels import LabelReader
 from logifold.society.loaders import first_of_each, label_reader, planned_rows, require_whole_pass, sample_ids
+from logifold.society.mapping import LabelMapping, with_mapping
 from logifold.society.member import CUSTOM, Member
 from logifold.society.store import Store
 from logifold.voting.chance import require_home_rows, warn_if_chance
@@ -60,7 +63,8 @@ def run_over(
     who: str,
 ) -> Answers:
     """Call a function on the inputs of every batch of a validation loader."""
-    if val is None or isinstance(val, Tensor) or hasattr(val, "__array__"):
+    is_pair = isinstance(val, tuple) and any(hasattr(part, "__array__") for part in val)
+    if val is None or is_pair or isinstance(val, str | PathLike | Dataset) or hasattr(val, "__array__"):
         raise LogifoldError(f"{who} is a model, so `val` must be a loader of validation inputs and labels.")
     rows = planned_rows(val)
     if isinstance(val, DataLoader):
@@ -79,21 +83,30 @@ def run_over(
     )
 
 
-def add_network(
+def network_answers(
     store: Store,
     member: Member,
     network: nn.Module,
     val: Any,
     transform: Transform | None,
     unpack: Unpack | None,
-) -> Member:
-    """Run a network on the validation loader, on its own device, and store it with its weights."""
-    network = bare_network(network)
+    mapping: LabelMapping | None = None,
+) -> tuple[Member, Answers]:
+    """Run a network on the validation loader, on its own device, and complete its member's record."""
     device = device_of(network)
+    dtype = next((weight.dtype for weight in network.parameters() if weight.is_floating_point()), None)
+
+    def place(tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
     def answer(inputs: Any) -> Tensor:
+        nonlocal member
         inputs = inputs if transform is None else transform(inputs)
-        return call_network(network, map_tensors(inputs, lambda tensor: tensor.to(device)), member.place)
+        outputs = call_network(network, map_tensors(inputs, place), member.place)
+        # On the first batch, so that a misspelt label does not wait for the whole pass.
+        if mapping is not None and member.merge is None:
+            member = with_mapping(member, mapping, outputs, label_names(network, outputs.shape[-1]))
+        return outputs
 
     with evaluating(network.modules()):
         answers = run_over(answer, val, store.header["classes"], unpack, f"Chart {member.name!r}")
@@ -103,7 +116,32 @@ def add_network(
         network=member.network or network_settings(network, member.run),
         transform=CUSTOM if transform is not None and steps is None else steps,
     )
-    return enrol(store, member, answers, weights_of(network))
+    return member, answers
+
+
+def add_network(
+    store: Store,
+    member: Member,
+    network: nn.Module,
+    val: Any,
+    transform: Transform | None,
+    unpack: Unpack | None,
+) -> Member:
+    """Run a network on the validation loader, and store it with its weights."""
+    network = bare_network(network)
+    return enrol(store, *network_answers(store, member, network, val, transform, unpack), weights_of(network))
+
+
+def by_header(outputs: Any, member: Member) -> Any:
+    """A data frame whose columns are named after the member's targets, in their order; else as it is."""
+    columns, names = list(getattr(outputs, "columns", ())), [target[0] for target in member.targets]
+    if (
+        columns
+        and all(isinstance(column, str) for column in columns)
+        and set(columns) == set(map(str, names))
+    ):
+        return outputs[[str(name) for name in names]] if member.merge is None else outputs
+    return outputs
 
 
 def add_outputs(store: Store, member: Member, outputs: Any, labels: Any) -> Member:
@@ -118,14 +156,8 @@ def add_outputs(store: Store, member: Member, outputs: Any, labels: Any) -> Memb
     )
 
 
-def enrol(
-    store: Store,
-    member: Member,
-    answers: Answers,
-    weights: Mapping[str, Tensor] | None = None,
-    quiet: bool = False,
-) -> Member:
-    """Check a chart's answers, then store it. ``quiet`` drops the warning about a chart at chance."""
+def checked_logits(store: Store, member: Member, answers: Answers) -> Tensor:
+    """A chart's (rows, targets) validation logits, unless its answers cannot be stored."""
     classes = store.header["classes"]
     targets, logits = resolve_targets(classes, member.targets, member.name), member.logits(answers.outputs)
     if len(logits) != len(answers.labels):
@@ -134,7 +166,22 @@ def enrol(
             "It must answer every validation row, those of classes it does not know too."
         )
     require_home_rows(member.name, targets, answers.labels, len(classes))
-    if member.kind == "logits" and logits.min() >= 0 and (logits.float().sum(1) - 1).abs().max() < 0.01:
+    if store.validation is not None:
+        store.validation.require_same(answers.labels, answers.sample_ids, member.name)
+    return logits
+
+
+def enrol(
+    store: Store,
+    member: Member,
+    answers: Answers,
+    weights: Mapping[str, Tensor] | None = None,
+    quiet: bool = False,
+) -> Member:
+    """Check a chart's answers, then store it. ``quiet`` drops the warning about a chart at chance."""
+    classes, logits = store.header["classes"], checked_logits(store, member, answers)
+    given = logits if member.merge is None else answers.outputs
+    if member.kind == "logits" and given.min() >= 0 and (given.float().sum(1) - 1).abs().max() < 0.01:
         warnings.warn(
             f"Chart {member.name!r} is declared as logits, but every row looks like probabilities. "
             "If they are, declare kind='probs'.",
@@ -142,5 +189,6 @@ def enrol(
         )
     joined = store.join(member, logits, answers.labels, answers.sample_ids, weights)
     if not quiet:
+        targets = resolve_targets(classes, member.targets, member.name)
         warn_if_chance(member.name, logits, targets, answers.labels, len(classes))
     return joined

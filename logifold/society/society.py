@@ -6,16 +6,17 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from logifold.errors import DamageError, LogifoldError, listing
 from logifold.society.calling import Unpack
 from logifold.society.fitted import fit_rule
-from logifold.society.joining import Transform, add_network, add_outputs
+from logifold.society.joining import Transform, by_header
+from logifold.society.mapping import LabelMapping
 from logifold.society.member import Member, check_name
 from logifold.society.store import Store, now
 from logifold.voting.evidence import CALIBRATION_SHARE, Evidence, mark_calibration
-from logifold.voting.outputs import LazyLogits, check_kind
+from logifold.voting.outputs import LazyLogits
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
 from logifold.voting.targets import (
@@ -23,13 +24,12 @@ from logifold.voting.targets import (
     ClassName,
     NamedTargets,
     check_classes,
-    name_targets,
     resolve_targets,
 )
 from logifold.voting.vote import Reasons, Vote
 
 if TYPE_CHECKING:
-    from logifold.society.networks import Build
+    from logifold.society.networks import Build, Maker
 
 #: Who votes: the active members, a saved committee by its name, or a list of members' and runs' names.
 Committee = str | Sequence[str] | None
@@ -117,39 +117,38 @@ class Society:
         self,
         name: str,
         model_or_outputs: Any,
-        targets: NamedTargets | None = None,
+        targets: NamedTargets | LabelMapping | None = None,
         kind: str | None = None,
         val: Any = None,
         transform: Transform | None = None,
         *,
         unpack: Unpack | None = None,
+        network: "Maker | None" = None,
     ) -> Member:
-        """Add a trained model, or a chart's saved validation outputs.
+        """Add a trained model, its checkpoints, or a chart's saved validation outputs.
 
         Args:
             name: The member's name. Adding the same member again does nothing; a different one is refused.
-            model_or_outputs: A module, or its (rows, outputs) answers on the validation set.
-            targets: Per output, a class or a list of classes. The default is one output per class.
+            model_or_outputs: A module; a checkpoint, a state dict or a folder of checkpoints, for
+                ``network``; an estimator; or (rows, outputs) answers on the validation set, or their file.
+            targets: Per output, a class or a list of classes. The default is one output per class. Or a dict
+                from each target to the model's outputs that stand for it, by position or by name.
             kind: ``logits``, ``probs`` or ``log-probs``. Saved outputs must say; a module gives logits
                 unless it says otherwise.
-            val: The validation loader for a model, or the validation labels for saved outputs.
+            val: The validation loader for a model, or the validation labels for saved outputs. For an
+                estimator it may be the pair ``(inputs, labels)``.
             transform: The model's own preprocessing, applied to each batch of raw inputs.
             unpack: Gives a batch's ``(inputs, labels)``.
+            network: The module that saved weights belong to, or a function that makes it. It is not changed.
+
+        Returns the member, or the latest of a folder's.
         """
-        is_network = isinstance(model_or_outputs, nn.Module)
-        if targets is None and hasattr(model_or_outputs, "_charted_network"):
-            targets = model_or_outputs.targets
-        kind = check_kind("logits" if kind is None and is_network else kind, f"Chart {name!r}")
-        named = name_targets(self.classes, resolve_targets(self.classes, targets, check_name(name)))
-        member = Member(name, run=name, targets=named, kind=kind)
-        if not is_network:
-            if transform is not None:
-                raise LogifoldError(
-                    f"Chart {name!r} is given as saved outputs, which no `transform` can change."
-                )
-            return add_outputs(self._store, member, model_or_outputs, val)
-        member = add_network(self._store, member, model_or_outputs, val, transform, unpack)
-        if transform is not None:
+        from logifold.society.adding import Addition
+
+        member = Addition(self._store, name, targets, kind, val, transform, unpack).add(
+            model_or_outputs, network
+        )
+        if transform is not None and member.weights is not None:
             self._transforms[name] = transform
         return member
 
@@ -221,6 +220,7 @@ class Society:
             raise LogifoldError(f"The committee {name!r} needs at least one member.")
         with self._store.editing("committees") as note:
             note.setdefault("committees", {})[check_name(name, "committee")] = chosen
+            note.get("cascades", {}).pop(name, None)
         self._tell(f"The committee {name!r} was formed of {listing(chosen)}.")
 
     def set_active(self, members: Sequence[str], active: bool) -> None:
@@ -271,7 +271,9 @@ class Society:
             raise LogifoldError(
                 f"There are no outputs for {listing(missing)}. Give them, or pass committee=list(outputs)."
             )
-        logits = {name: members[name].logits(outputs[name]) for name in rule.atlas.charts}
+        logits = {
+            name: members[name].logits(by_header(outputs[name], members[name])) for name in rule.atlas.charts
+        }
         if len(sizes := {len(values): name for name, values in logits.items()}) > 1:
             counts = ", ".join(f"{name!r} has {size:,}" for size, name in sizes.items())
             raise LogifoldError(f"Every member must answer the same rows, but {counts}.")
