@@ -94,7 +94,8 @@ def plan_charts(settings: "Settings", data: "ImageData") -> list[Plan]:
         recipe = read_settings(Recipe, [], asdict(settings.recipe), chart.recipe)
         targets = name_targets(data.classes, atlas[name])
         plans.append(Plan(name, targets, network, epochs, recipe, chart.keep, chart.training))
-    Atlas(tuple(data.classes), atlas).require_cover()
+    if not settings.grow:
+        Atlas(tuple(data.classes), atlas).require_cover()
     return plans
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from logifold.errors import LogifoldError, listing
 from logifold.limits import MAX_CLASSES
-from logifold.models import vision
+from logifold.models import composite, vision
 from logifold.models.classifier import Classifier, check_count, check_counts, check_flag
 from logifold.models.fast import fast
 from logifold.models.plain import mlp, simple_cnn
@@ -63,6 +63,21 @@ def _torchvision(settings: dict[str, Any], build: Build) -> nn.Module:
     return vision.bare(name, settings["outputs"])
 
 
+def _composite(make: Callable[..., nn.Module], *options: str) -> Builder:
+    def builder(settings: dict[str, Any], build: Build) -> nn.Module:
+        complete(settings, options, {})
+        return make(partial(build_network, build=build), **{key: settings[key] for key in options})
+
+    return builder
+
+
+#: The networks that evolution makes from members' networks.
+COMPOSITES: dict[str, Builder] = {
+    "headed": _composite(composite.headed, "parent", "head", "outputs"),
+    "married": _composite(composite.married, "parents", "outputs"),
+    "widened": _composite(composite.widened, "parent", "head", "units"),
+}
+
 #: A builder fills its defaults into the settings that it is given, which then describe the network.
 BUILDERS: dict[str, Builder] = {
     "fast": _fast,
@@ -103,7 +118,7 @@ def build_network(settings: Mapping[str, Any], build: Build | None = None) -> nn
         raise LogifoldError(f"A network's settings must be a mapping with a `name`, not {settings!r}.")
     if name == "custom":
         return _custom(plain.get("run"), build or {})
-    builder = _torchvision if name.startswith(vision.PREFIX) else BUILDERS.get(name)
+    builder = _torchvision if name.startswith(vision.PREFIX) else (BUILDERS | COMPOSITES).get(name)
     if builder is None:
         raise LogifoldError(
             f"There is no network {name!r}. Choose {listing(BUILDERS)} or 'torchvision:NAME'."

@@ -4,11 +4,12 @@ from copy import deepcopy
 
 from logifold.errors import LogifoldError, listing
 from logifold.voting.glued import Glued
+from logifold.voting.order import Order
 from logifold.voting.refined import Refined
 from logifold.voting.rule import Rule
 
 DEFAULT_RULE = "glued"
-RULES: dict[str, type[Rule]] = {"glued": Glued, "refined": Refined}
+RULES: dict[str, type[Rule]] = {"glued": Glued, "refined": Refined, "order": Order}
 
 
 def make_rule(rule: str | Rule) -> Rule:

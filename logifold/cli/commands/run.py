@@ -1,7 +1,7 @@
 """Train the charts of a config, harvest them into a society, and test it.
 
 CONFIG is a shipped name, such as quickstart, fashion_mnist or cifar10, or a YAML file. Run it again with
-the same `out` to resume: finished charts are not trained twice."""
+the same `out` to resume: finished charts and steps are not done twice."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from logifold.cli.charts import ChartSettings
+from logifold.cli.growing import Step, check_steps, take_steps
 from logifold.cli.settings import read_config, read_settings
 from logifold.cli.trainers import TrainerSettings
 from logifold.data.settings import DataSettings
@@ -30,6 +31,8 @@ class Settings(TrainerSettings):
     network: dict[str, Any] = field(default_factory=lambda: {"name": "fast"})
     epochs: int = 10
     recipe: Recipe = field(default_factory=Recipe)
+    #: Steps taken in order once the charts are trained, each an `operation` with its settings.
+    grow: list[Step] = field(default_factory=list)
 
 
 def main(config: str, overrides: list[str]) -> None:
@@ -47,11 +50,13 @@ def main(config: str, overrides: list[str]) -> None:
 
     data = load_data(settings.data)
     plans = plan_charts(settings, data)
+    check_steps(settings.grow, plans, data, settings)
     society = Society(settings.folder / "society", data.classes, seed=settings.seed)
     if (validation := society._store.validation) is not None:
         validation.require_same(data.val.labels, data.val.sample_ids, plans[0].name)
     remember_data(society, settings.data)
     for plan in plans:
         train_chart(plan, society, data, settings)
+    take_steps(settings.grow, society, data, settings)
     resolved = OmegaConf.to_yaml(asdict(settings)).encode()
     evaluate_society(society, data, settings, extra={"config.yaml": resolved})

@@ -1,0 +1,32 @@
+"""Deactivate the fine charts that are certain and right only where better ones are. Nothing is deleted."""
+
+from dataclasses import dataclass
+
+from logifold.cli.growing import Step, check_step, choose_step
+from logifold.cli.settings import read_settings
+from logifold.errors import listing
+
+ARGUMENTS = ("SOCIETY",)
+
+
+@dataclass
+class Settings:
+    #: The wanted accuracy at which a chart is certain.
+    accuracy: float = 0.95
+    #: Bring back the losers of the latest battle instead.
+    undo: bool = False
+
+
+def main(path: str, overrides: list[str]) -> None:
+    settings = read_settings(Settings, overrides)
+
+    from logifold.evolution.selection import undo_battle
+    from logifold.society.society import Society
+
+    society = Society(path)
+    if settings.undo:
+        print(f"Brought back {listing(undo_battle(society)) or 'no chart'}.")
+    else:
+        step = Step(operation="battle", accuracy=settings.accuracy)
+        check_step(step, society.classes)
+        choose_step(step, society)

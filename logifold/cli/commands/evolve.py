@@ -1,0 +1,41 @@
+"""Grow a society by itself within a budget, by default with the data of the run that made it.
+
+The budget counts everything spent under the same `name`: run the command again to resume, or with a larger
+budget to go on. The test rows are not used; `logifold evaluate` reports on them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from logifold.cli.growing import Step, check_step, train_step
+from logifold.cli.trainers import TrainerSettings
+from logifold.data.settings import DataSettings
+
+ARGUMENTS = ("SOCIETY",)
+
+
+@dataclass
+class Settings(TrainerSettings):
+    #: The folder of the logs.
+    out: str = "results"
+    #: The budget on the clock.
+    minutes: float | None = None
+    #: Or the budget in passes over the training rows.
+    epochs: int | None = None
+    #: The children are NAME/generation-001 and so on.
+    name: str = "evolve"
+    #: The keys in which the recipe differs from that of the chart being trained further.
+    recipe: dict[str, Any] = field(default_factory=dict)
+    data: DataSettings = field(default_factory=DataSettings)
+
+
+def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.origin import settings_with_data
+    from logifold.data.load import load_data
+    from logifold.society.society import Society
+
+    society = Society(path)
+    settings = settings_with_data(Settings, society, overrides)
+    keys = ("minutes", "epochs", "name", "recipe", "accuracy")
+    step = Step(operation="evolve", **{key: getattr(settings, key) for key in keys})
+    check_step(step, society.classes)
+    train_step(step, society, load_data(settings.data), settings)

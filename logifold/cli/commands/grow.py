@@ -1,0 +1,59 @@
+"""Apply one operation to a society, by default with the data of the run that made it.
+
+OPERATION is specialize, filter, migrate, marry, clone, fine_tune, widen or scale, which make a member;
+committee, activate, deactivate or remove, which choose among the members; or extend, which adds the
+classes and validation rows that `data` has beyond the society's."""
+
+from dataclasses import dataclass, field, fields
+
+from logifold.cli.growing import OPERATIONS, Options, Step, check_step, choose_step, train_step
+from logifold.cli.settings import read_settings
+from logifold.cli.trainers import TrainerSettings
+from logifold.data.settings import DataSettings
+from logifold.errors import LogifoldError, listing, suggestion
+
+ARGUMENTS = ("SOCIETY", "OPERATION")
+
+
+@dataclass
+class Settings(Options, TrainerSettings):
+    #: The folder of the logs.
+    out: str = "results"
+    data: DataSettings = field(default_factory=DataSettings)
+
+
+def main(path: str, operation: str, overrides: list[str]) -> None:
+    if operation not in (names := [*OPERATIONS, "extend"]):
+        raise LogifoldError(f"There is no operation {operation!r}. {suggestion(operation, names)}")
+
+    from logifold.cli.origin import remember_data, settings_with_data
+    from logifold.society.society import Society
+
+    society = Society(path)
+    needs_data = operation == "extend" or "training" in OPERATIONS[operation]
+    settings = (
+        settings_with_data(Settings, society, overrides) if needs_data else read_settings(Settings, overrides)
+    )
+    step = Step(**{key.name: getattr(settings, key.name) for key in fields(Options)}, operation=operation)
+    if operation != "extend":
+        check_step(step, society.classes)
+    elif step.given():
+        raise LogifoldError(f"extend takes no {listing(step.given())}, only `data`.")
+    if not needs_data:
+        choose_step(step, society)
+        return
+
+    from logifold.data.load import load_data
+
+    data = load_data(settings.data)
+    if operation != "extend":
+        train_step(step, society, data, settings)
+        return
+    if missing := [name for name in society.classes if name not in data.classes]:
+        raise LogifoldError(
+            f"The data lacks the society's classes {listing(missing)}. Give the old data and then the new, "
+            "as in data.parts=[{name: cifar10}, {name: cifar100, collapse: unclassified}]."
+        )
+    society.extend(data.classes, data.val_dataloader())
+    remember_data(society, settings.data)
+    print(f"The society has {len(society.classes)} classes and {len(data.val):,} validation rows.")

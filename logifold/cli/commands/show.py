@@ -1,0 +1,97 @@
+"""Print a society's members, target tree, lineage and story, without loading a network."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from logifold.errors import LogifoldError, listing
+
+if TYPE_CHECKING:
+    from logifold.society.member import Member
+    from logifold.voting.evidence import Evidence
+
+ARGUMENTS = ("SOCIETY",)
+
+
+@dataclass
+class Settings:
+    pass
+
+
+def main(path: str, overrides: list[str]) -> None:
+    from rich.table import Table
+
+    from logifold.cli.finishing import console
+    from logifold.society.society import Society
+    from logifold.society.story import story
+
+    society, screen = Society(path), console()
+    members, active, classes = society.members, set(society.active), society.classes
+    print(
+        f"{len(members)} members, {len(active)} active, over {len(classes)} classes: {listing(classes, 12)}"
+    )
+    if not members:
+        return
+    evidence = society.evidence(list(members))
+    accuracy = {name: evidence.accuracy(name) for name in evidence.atlas.charts}
+    table = Table(box=None, pad_edge=False)
+    for column in ("Member", "Active", "Targets", "Accuracy", "Weights"):
+        table.add_column(column, overflow="fold")
+    for name, member in members.items():
+        measured = f"{accuracy[name]:.2%}" if name in accuracy else "damaged"
+        flags = ["yes" if flag else "no" for flag in (name in active, member.weights is not None)]
+        table.add_row(name, flags[0], _shape(member, len(classes)), measured, flags[1])
+    print("\nMembers, with their validation accuracy inside their own classes")
+    screen.print(table)
+    sections = {
+        "Committees": [f"{name}: {listing(names)}" for name, names in society.committees.items()],
+        "Target tree": _tree(
+            evidence, sorted(active & set(accuracy), key=lambda name: (-accuracy[name], name))
+        ),
+        "Lineage": _lineage(members),
+        "Story": story(society),
+    }
+    for title, lines in sections.items():
+        if lines:
+            print(f"\n{title}", *lines, sep="\n  ")
+
+
+def _shape(member: "Member", n_classes: int) -> str:
+    known = sum(map(len, member.targets))
+    kinds = ["partial"] * (known < n_classes) + ["coarse"] * (known > len(member.targets))
+    return f"{len(member.targets)}, {' and '.join(kinds) or 'complete'}"
+
+
+def _tree(evidence: "Evidence", ranked: list[str]) -> list[str]:
+    from logifold.voting.tree import target_tree
+
+    try:
+        nodes = target_tree(evidence.atlas, ranked)
+    except LogifoldError as error:
+        return [str(error)]
+    lines = []
+    for node in nodes:
+        classes = listing(evidence.atlas.classes[i] for i in node.classes) if node.depth else "all classes"
+        charts = listing((name for page in node.pages for name in page), 3)
+        lines.append(f"{'  ' * node.depth}{classes}: {charts or 'no chart'}")
+    return lines
+
+
+def _lineage(members: dict[str, "Member"]) -> list[str]:
+    """Each child under its first parent. Members with neither parents nor children are left out."""
+    children: dict[str, list[Member]] = {}
+    for member in members.values():
+        if member.lineage.parents:
+            children.setdefault(member.lineage.parents[0], []).append(member)
+    born = {member.name for group in children.values() for member in group}
+    lines, stack = [], [(name, 0) for name in reversed(children) if name not in born]
+    while stack:
+        name, depth = stack.pop()
+        note = "" if name in members else " (removed)"
+        if depth:
+            lineage = members[name].lineage
+            partners = f" with {listing(lineage.parents[1:])}" if lineage.parents[1:] else ""
+            cost = ", ".join(f"{value:g} {unit}" for unit, value in lineage.cost.items())
+            note = f": {lineage.operation}{partners} ({cost})"
+        lines.append(f"{'  ' * depth}{name}{note}")
+        stack += [(child.name, depth + 1) for child in reversed(children.get(name, []))]
+    return lines

@@ -1,0 +1,91 @@
+"""Choosing a parent, and taking a copy of it to change."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logifold.errors import LogifoldError, listing
+from logifold.evolution.apprentice import Apprentice
+from logifold.evolution.training import Training
+from logifold.society.calling import labelled
+from logifold.society.joining import Transform
+from logifold.society.member import Member
+from logifold.society.networks import Networks
+from logifold.society.society import Society
+from logifold.training.recipe import Recipe
+from logifold.voting.baselines import overall_accuracy
+
+
+def choose_parent(society: Society, name: str | None) -> Member:
+    """A member by its name, or the best with weights of a run, a committee or (``None``) the active ones."""
+    members = society.members
+    names = [name] if name in members else society.select(name)
+    able = [name for name in names if name and members[name].weights is not None]
+    if not able:
+        raise LogifoldError(
+            f"A parent needs stored weights, and {listing(names) or 'the society'} has none. "
+            "Harvest with weights=True, or add the model itself."
+        )
+    evidence = society.evidence(able).for_choosing()
+    return members[max(reversed(able), key=lambda name: overall_accuracy(evidence, name))]
+
+
+def inherited_recipe(society: Society, member: Member) -> Recipe:
+    """The recipe that trained the member's line from fresh weights, if it was recorded."""
+    members, seen = society.members, set()
+    while member.lineage.parents and member.lineage.parents[0] in members.keys() - seen:
+        seen.add(member.name)
+        if member.lineage.operation == "clone":
+            break
+        member = members[member.lineage.parents[0]]
+    recorded = member.lineage.settings.get("recipe") or {}
+    return Recipe(**{field.name: recorded[field.name] for field in fields(Recipe) if field.name in recorded})
+
+
+@dataclass
+class Child:
+    """A network that is not a member yet. ``member`` says how it is rebuilt and read."""
+
+    member: Member
+    net: nn.Module
+    transform: Transform | None
+    networks: Networks
+
+    @classmethod
+    def of(cls, society: Society, parent: Member, training: Training) -> "Child":
+        """An exact copy of a member."""
+        networks = Networks(society, training.build)
+        transform = networks.transform(parent)
+        return cls(parent, networks.copy(parent), transform, networks)
+
+    def rebuilt(self, network: dict[str, Any], **changes: Any) -> "Child":
+        """A child with another network, whose weights are as its settings make them."""
+        member = replace(self.member, network=network, **changes)
+        return replace(self, member=member, net=self.networks._make(member))
+
+    def apprentice(self, training: Training, recipe: Recipe | None = None) -> Apprentice:
+        """A module that trains or runs this very network."""
+        module = Apprentice(
+            self.net,
+            self.member,
+            self.transform,
+            classes=self.networks.society.classes,
+            recipe=recipe,
+            emphasis=training.emphasis,
+            unpack=training.unpack,
+        )
+        module.source = training._module
+        return module
+
+    @torch.no_grad()
+    def sample(self, training: Training) -> Tensor:
+        """Its (rows, targets) logits on a few training inputs, which are the same at every call."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            batch = next(iter(training._loader(torch.arange(min(8, len(training._rows))))))
+            if (source := training._module) is not None:
+                source.trainer = training._trainer()
+                batch = source.on_after_batch_transfer(source.on_before_batch_transfer(batch, 0), 0)
+        return self.apprentice(training).eval().logits(labelled(batch, training.unpack)[0]).float()
