@@ -7,6 +7,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from logifold.errors import LogifoldError
+from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.files import fingerprint
 from logifold.society.tensors import tensor_digest
 from logifold.voting.rule import Rule
@@ -19,7 +20,11 @@ SAVED_FITS = 16
 
 def fit_rule(society: "Society", rule: Rule, accuracy: float | None, committee: "Committee") -> Rule:
     """Fit the rule, unless the society holds this very fit. A saved fit is only ever a shortcut."""
+    cascade = stored_cascade(society, committee, rule)
     store, evidence = society._store, society.evidence(committee)
+    if cascade is not None:
+        require_members(cascade, committee, list(evidence.atlas.charts))
+        return cascade.fit(evidence, accuracy)
     members = [member for member in society.members.values() if member.name in evidence.atlas.charts]
     if rule.signature() is None:
         return rule.fit(evidence, accuracy)

@@ -1,7 +1,7 @@
 """Running stored members on new inputs, within a bounded memory."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -107,23 +107,57 @@ class Networks:
         self._load(member, _Shell(network, weights_of(network)), keep=False)
         return network
 
-    @torch.no_grad()
+    def module(self, member: Member) -> nn.Module:
+        """The module in which the member takes its turns. It may hold another member's weights."""
+        return self._shell(member).module
+
     def logits(self, member: Member, batches: Iterable[Any], keep: bool = False) -> Tensor:
         """Load a member once and run it on batches of raw inputs. Returns (rows, targets) on the device."""
+        return member.logits(self.outputs(member, batches, keep))
+
+    @torch.no_grad()
+    def outputs(self, member: Member, batches: Iterable[Any], keep: bool = False) -> Tensor:
+        """Like `logits`, but as the network gives them, unchecked."""
+        self._load(member, self._shell(member), keep)
+        return torch.cat(list(self._run(member, batches)))
+
+    def features(self, member: Member, head: str, batches: Iterable[Any], keep: bool = False) -> Tensor:
+        """The (rows, features) that the member's layer named ``head`` reads."""
+        caught: list[Tensor] = []
+        layer = self.module(member).get_submodule(head)
+        with layer.register_forward_pre_hook(lambda _, arguments: caught.append(arguments[0].clone())):
+            self.outputs(member, batches, keep)
+        return torch.cat(caught)
+
+    @torch.no_grad()
+    def head_outputs(self, member: Member, head: str, features: Tensor, keep: bool = False) -> Tensor:
+        """What that layer alone makes of (rows, features). No other weight is loaded."""
+        shell = self._shell(member)
+        self._load(member, shell, keep, f"{head}.")
+        return shell.module.get_submodule(head)(features)
+
+    @torch.no_grad()
+    def ends_in(self, member: Member, head: str, inputs: Any) -> bool:
+        """Whether, on this batch, the member's outputs are what that layer gave in its only call."""
+        calls: list[tuple[Any, Tensor, Tensor]] = []
+        layer = self.module(member).get_submodule(head)
+        with layer.register_forward_hook(lambda _, given, made: calls.append((given, made, made.clone()))):
+            (outputs,) = self._run(member, [inputs])
+        if len(calls) != 1:
+            return False
+        given, made, untouched = calls[0]
+        return len(given) == 1 and outputs is made and torch.equal(outputs, untouched)
+
+    def _run(self, member: Member, batches: Iterable[Any]) -> Iterator[Tensor]:
         shell, transform = self._shell(member), self.transform(member)
-        self._load(member, shell, keep)
         dtype = next((t.dtype for t in shell.tensors.values() if t.is_floating_point()), torch.float32)
 
         def place(tensor: Tensor) -> Tensor:
             return tensor.to(self.device, dtype if tensor.is_floating_point() else None)
 
-        outputs = [
-            call_network(
-                shell.module, map_tensors(transform(inputs) if transform else inputs, place), member.place
-            )
-            for inputs in batches
-        ]
-        return member.logits(torch.cat(outputs))
+        for inputs in batches:
+            placed = map_tensors(transform(inputs) if transform else inputs, place)
+            yield call_network(shell.module, placed, member.place)
 
     def _make(self, member: Member) -> nn.Module:
         if member.network is None:
@@ -159,11 +193,14 @@ class Networks:
             )
 
     @torch.no_grad()
-    def _load(self, member: Member, shell: _Shell, keep: bool) -> None:
+    def _load(self, member: Member, shell: _Shell, keep: bool, prefix: str = "") -> None:
         """Copy in only the tensors that differ, so a frozen body is read once for all its epochs."""
         self._require_fit(member, shell.tensors)
         stored = member.weights or {}
-        changed = {key: name for key, name in contents(stored).items() if shell.loaded.get(key) != name}
+        wanted = contents(stored).items()
+        changed = {
+            key: name for key, name in wanted if shell.loaded.get(key) != name and key.startswith(prefix)
+        }
         read = self.society._store.tensors.get(
             {key: stored[key] for key in changed if changed[key] not in self._kept}
         )
@@ -174,7 +211,7 @@ class Networks:
                     f"The weights of {member.name!r} do not fit the module given for it: {key} is stored as "
                     f"{tuple(tensor.shape)}, not {tuple(slot.shape)}. Correct its entry in `build`."
                 )
-            slot.copy_(tensor)
+            slot.copy_(tensor, non_blocking=slot.is_cuda)
             shell.loaded[key] = name
             # First come, first kept: members run in a cycle, where evicting the oldest would miss every time.
             if keep and name not in self._kept and self._kept_bytes + slot.nbytes <= self.memory:

@@ -1,0 +1,155 @@
+"""Choose a few members, their order and their exits, and save them as a committee.
+
+The members are timed on this machine, on a batch of the society's data. Vote with the result by giving
+committee=NAME to evaluate, predict or export."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from logifold.cli.settings import read_settings
+from logifold.data.settings import DataSettings
+from logifold.errors import LogifoldError
+
+if TYPE_CHECKING:
+    from logifold.deploy.compression import Compression
+    from logifold.society.society import Society
+
+ARGUMENTS = ("SOCIETY",)
+
+T = TypeVar("T")
+
+
+@dataclass
+class Sampling:
+    """What a command takes that runs a society's networks on one batch."""
+
+    #: The accuracy wanted among the accepted rows, such as 0.99.
+    accuracy: float | None = None
+    #: For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or hf:NAME.
+    build: dict[str, str] = field(default_factory=dict)
+    #: In place of data: the shape of one float32 input, such as [3,32,32].
+    shape: list[int] | None = None
+    data: DataSettings = field(default_factory=DataSettings)
+
+    def __post_init__(self) -> None:
+        from logifold.voting.rule import check_accuracy
+
+        check_accuracy(self.accuracy)
+        if self.shape is not None and not (self.shape and min(self.shape) > 0 and prod(self.shape) <= 2**22):
+            raise LogifoldError(
+                f"`shape` takes positive sizes, of {2**22:,} values at most, not {self.shape}."
+            )
+
+
+@dataclass
+class Settings(Sampling):
+    #: The committee to save. It replaces any of that name.
+    name: str = "fast"
+    #: The accuracy that may be lost, as a fraction. The default is 0.002, unless there is a budget.
+    loss: float | None = None
+    #: The milliseconds that an input may take on average.
+    budget: float | None = None
+    #: How many inputs will be voted on at a time.
+    batch: int = 1024
+    #: A saved committee or a run, to choose from in place of all the active members.
+    committee: str | None = None
+    #: Where to time the members, such as cuda:0.
+    device: str = "cpu"
+    #: A folder for compression.json, which holds the table.
+    out: str | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        from logifold.deploy.compression import check_goal
+
+        super().__post_init__()
+        check_goal(self.loss, self.budget, self.batch)
+        if self.out is not None:
+            check_folder(self.out)
+
+
+def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.commands.add import running
+    from logifold.cli.finishing import console
+    from logifold.deploy import compress
+    from logifold.report.results import write_files
+    from logifold.society.society import Society
+
+    society = Society(path)
+    settings = read_sampling(Settings, society, overrides)
+    inputs, build = sample(settings, society, settings.committee)
+    goal = {key: getattr(settings, key) for key in ("loss", "budget", "batch", "committee", "device", "seed")}
+    with running("A network", "Check that the inputs are like those it was trained on."):
+        result = compress(society, inputs, settings.name, build=build, **goal)
+    _print(result)
+    rule = society.fit("glued", settings.accuracy, settings.name).summary()
+    if "promise" in rule:
+        console().print(rule["promise"]["message"])
+    if settings.out is not None:
+        text = json.dumps(asdict(result) | rule, indent=1, ensure_ascii=False)
+        write_files(Path(settings.out).expanduser(), {"compression.json": text.encode()})
+
+
+def check_folder(out: str) -> None:
+    """Refuse an ``out`` that cannot be a folder."""
+    folder = Path(out).expanduser()
+    if not out or any(path.is_file() for path in (folder, *folder.parents)):
+        raise LogifoldError(f"`out` must be a folder, and {out!r} cannot be one. Choose another.")
+
+
+def read_sampling(schema: type[T], society: "Society", overrides: list[str]) -> T:
+    """The settings, with the data of the society's run unless ``shape`` stands in for data."""
+    from logifold.cli.origin import settings_with_data
+
+    if any(item.startswith("shape=") for item in overrides):
+        return read_settings(schema, overrides)
+    if not society._store.read_note("data") and not any(item.startswith("data") for item in overrides):
+        raise LogifoldError(
+            f"The society at {society.path} was not made by `logifold run`, so its inputs are not known. "
+            "Give the shape of one, as in shape=[3,32,32], or data=NAME."
+        )
+    return settings_with_data(schema, society, overrides)
+
+
+def sample(settings: Sampling, society: "Society", committee: str | None) -> tuple[Any, dict[str, Any]]:
+    """A batch of inputs, and the networks that the user names."""
+    import torch
+
+    from logifold.cli.commands.predict import read_build
+    from logifold.data.load import load_data
+
+    members = society.members
+    voters = [members[name] for name in society.select(committee) if members[name].weights is not None]
+    build = read_build(settings.build, society, voters)
+    if settings.shape is not None:
+        return torch.rand(settings.data.batch_size, *settings.shape), build
+    data = load_data(settings.data)
+    return data.val.images[: data.batch_size] / 255, build
+
+
+def _print(result: "Compression") -> None:
+    from rich.table import Table
+
+    from logifold.cli.finishing import console
+
+    title = f"Cascades of {result.n_members} members, on {result.n_rows:,} validation rows"
+    table = Table("", "members", "ms per input", "speed-up", "expected loss", "accuracy", title=title)
+    for choice in result.choices:
+        table.add_row(
+            "chosen" if choice == result.chosen else "",
+            str(len(choice.members)),
+            f"{choice.milliseconds:.3g}",
+            f"{result.milliseconds / choice.milliseconds:.1f}",
+            f"{100 * choice.loss:.2f} points",
+            f"{choice.accuracy:.2%}",
+        )
+    table.add_row(
+        "all", str(result.n_members), f"{result.milliseconds:.3g}", "1.0", "", f"{result.accuracy:.2%}"
+    )
+    stages = Table("member", "asked about", title=f"The committee {result.name!r}")
+    for name, share in result.chosen.members.items():
+        stages.add_row(name, f"{share:.1%}")
+    console().print(table, stages)

@@ -1,0 +1,42 @@
+"""Write a compressed committee as a folder that runs without Lightning or logifold.
+
+The folder holds a graph for each network, committee.json, and runner.py, which routes the inputs."""
+
+from dataclasses import dataclass
+
+from logifold.cli.commands.compress import Sampling, check_folder, read_sampling, sample
+
+ARGUMENTS = ("SOCIETY",)
+
+
+@dataclass
+class Settings(Sampling):
+    #: The name given to compress.
+    committee: str = "fast"
+    #: torch or onnx.
+    format: str = "torch"
+    #: The folder to write.
+    out: str = "exported"
+
+    def __post_init__(self) -> None:
+        from logifold.deploy.exporting import check_format
+
+        super().__post_init__()
+        check_format(self.format)
+        check_folder(self.out)
+
+
+def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.commands.add import running
+    from logifold.cli.finishing import console
+    from logifold.deploy.exporting import compressed_rule, export
+    from logifold.society.society import Society
+
+    society = Society(path)
+    settings = read_sampling(Settings, society, overrides)
+    compressed_rule(society, settings.committee, None)
+    inputs, build = sample(settings, society, settings.committee)
+    options = {key: getattr(settings, key) for key in ("committee", "format", "accuracy")}
+    with running("A network", "Check that the inputs are like those it was trained on."):
+        export(society, inputs, settings.out, build=build, **options)
+    console().print(f"The committee is in {settings.out}. Its runner.py says how to call it.", soft_wrap=True)

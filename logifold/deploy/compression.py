@@ -1,0 +1,230 @@
+"""Choosing a cascade for a society, from measured costs and the stored validation outputs."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logifold.deploy.costs import measure_costs, total_cost
+from logifold.errors import LogifoldError, listing
+from logifold.society.calling import count_inputs, tensors_in
+from logifold.society.cascades import save_cascade
+from logifold.society.member import check_name
+from logifold.society.networks import Build, Networks
+from logifold.society.society import Committee, Society
+from logifold.voting.cascade import Cascade
+from logifold.voting.cascade_search import search
+from logifold.voting.cascade_trials import Cost, Option
+from logifold.voting.evidence import Evidence
+from logifold.voting.glued import Glued
+from logifold.voting.outputs import take_rows
+
+DEFAULT_LOSS = 0.002
+FOLDS = 4
+#: The rows that the search takes, at least and at most. Between these, as many as hold `SEARCH_VALUES`.
+SEARCH_ROWS = (1000, 6000)
+SEARCH_VALUES = 2**24
+#: Fewer rows than this cannot tell one cascade from another.
+MIN_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One cascade that was considered.
+
+    Attributes:
+        members: In the order of asking, each with the share of the inputs that it is asked about.
+        milliseconds: What its networks take for an input, on average.
+        loss: The accuracy that it is expected to lose against the whole society, as a fraction.
+        accuracy: On the rows that chose it.
+    """
+
+    members: dict[str, float]
+    milliseconds: float
+    loss: float
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class Compression:
+    """What `compress` found.
+
+    Attributes:
+        name: The committee that it saved.
+        chosen: That committee's cascade.
+        choices: The chosen one among cheaper and more accurate ones, cheapest first.
+        milliseconds: What an input takes when every member answers it.
+        accuracy: The whole society's on the same rows, cross-fitted.
+        n_members: How many members there were to choose from.
+        n_rows: How many rows chose.
+    """
+
+    name: str
+    chosen: Choice
+    choices: list[Choice]
+    milliseconds: float
+    accuracy: float
+    n_members: int
+    n_rows: int
+
+
+def compress(
+    society: Society | str | PathLike[str],
+    inputs: Any = None,
+    name: str = "fast",
+    *,
+    loss: float | None = None,
+    budget: float | None = None,
+    batch: int = 1024,
+    committee: Committee = None,
+    build: Build | None = None,
+    device: str | torch.device = "cpu",
+    costs: Mapping[str, float] | None = None,
+    seed: int = 0,
+) -> Compression:
+    """Choose a few members, their order and their exits, and save them as the committee ``name``.
+
+    Args:
+        society: A society, or its folder.
+        inputs: A batch of raw inputs without labels, on which the members are timed.
+        name: The committee, which replaces any of that name.
+        loss: The accuracy that may be lost, as a fraction. The default is 0.002, unless there is a budget.
+        budget: The milliseconds that an input may take on average.
+        batch: How many inputs will be voted on at a time. Few inputs make a short cascade better.
+        committee: The members to choose from, if not all the active ones.
+        build: The networks that the society cannot rebuild, as for `LogifoldModule`.
+        device: Where to time them.
+        costs: In place of ``inputs``: per member or run, the milliseconds that an input takes.
+        seed: Draws the folds.
+    """
+    society = society if isinstance(society, Society) else Society(society)
+    check_name(name, "committee")
+    check_goal(loss, budget, batch)
+    if (inputs is None) == (costs is None):
+        raise LogifoldError("Give either a batch of `inputs` to time the members on, or their `costs`.")
+    if costs is None:
+        if (
+            isinstance(inputs, torch.utils.data.DataLoader)
+            or not tensors_in(inputs)
+            or not count_inputs(inputs)
+        ):
+            raise LogifoldError("`inputs` must be one batch of raw inputs, as `LogifoldModule` is called on.")
+        networks = Networks(society, build)
+        networks.to(_device(device))
+        evidence, members = society.evidence(networks.runnable(society.select(committee))), society.members
+        measured = measure_costs(networks, {name: members[name] for name in evidence.atlas.charts}, inputs)
+    else:
+        evidence = society.evidence(committee)
+        measured = _given_costs(society, list(evidence.atlas.charts), costs)
+    sample, teacher = cross_fit(evidence.for_choosing(), seed)
+    options = search(sample, teacher, measured, batch)
+    chosen = _choose(options, DEFAULT_LOSS if loss is None else loss, budget)
+
+    def describe(option: Option) -> Choice:
+        vote = Cascade(option.stages).fit(sample.charts(option.order)).vote(sample.logits)
+        shares = dict(zip(option.order, option.shares, strict=True))
+        return Choice(
+            shares, option.cost, max(option.loss, 0.0), _accuracy(vote.probabilities, sample.labels)
+        )
+
+    result = Compression(
+        name,
+        describe(chosen),
+        [describe(option) for option in _thin(options, chosen)],
+        total_cost(measured, batch),
+        _accuracy(teacher, sample.labels),
+        len(measured),
+        len(sample.labels),
+    )
+    save_cascade(society, name, chosen.stages)
+    return result
+
+
+def check_goal(loss: float | None, budget: float | None, batch: int) -> None:
+    """Refuse a goal that makes no sense, before anything is timed."""
+    if loss is not None and budget is not None:
+        raise LogifoldError("Give `loss` or `budget`, not both. The result lists what the other comes to.")
+    if loss is not None and not (isinstance(loss, Real) and 0 <= loss <= 0.1):
+        raise LogifoldError(
+            f"`loss` is a fraction from 0 to 0.1, such as 0.003 for 0.3 points, not {loss!r}."
+        )
+    if budget is not None and not (isinstance(budget, Real) and budget > 0):
+        raise LogifoldError(f"`budget` must be a positive number of milliseconds, not {budget!r}.")
+    if not isinstance(batch, int) or batch < 1:
+        raise LogifoldError(f"`batch` must be a whole number from 1, not {batch!r}.")
+
+
+def cross_fit(evidence: Evidence, seed: int) -> tuple[Evidence, Tensor]:
+    """Some rows in random order, with (rows, classes) probabilities by glued votes that never saw them."""
+    evidence.atlas.require_cover()
+    if (n_rows := len(evidence.labels)) < MIN_ROWS:
+        raise LogifoldError(
+            f"Compressing needs {MIN_ROWS} validation rows beside the calibration rows, and there are "
+            f"{n_rows}. Use a larger validation set."
+        )
+    width = sum(map(len, evidence.atlas.charts.values()))
+    order = torch.randperm(n_rows, generator=torch.Generator().manual_seed(seed))
+    rows = order[: min(max(SEARCH_VALUES // width, SEARCH_ROWS[0]), SEARCH_ROWS[1])]
+    logits = dict(take_rows(evidence.logits, rows))
+    teacher = torch.empty(len(rows), len(evidence.atlas.classes), dtype=torch.float32)
+    for fold in range(FOLDS):
+        rule = Glued().fit(evidence.rows(order.argsort() % FOLDS != fold))
+        teacher[fold::FOLDS] = rule.vote({name: logits[name][fold::FOLDS] for name in logits}).probabilities
+    return Evidence(evidence.atlas, logits, evidence.labels[rows], evidence.calibration[rows]), teacher
+
+
+def _device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError) as error:
+        raise LogifoldError(f"There is no device {device!r} here. Use cpu, or one such as cuda:0.") from error
+
+
+def _given_costs(society: Society, names: list[str], costs: Mapping[str, float]) -> dict[str, Cost]:
+    members = society.members
+    found: dict[str, Any] = {name: costs.get(name, costs.get(members[name].run)) for name in names}
+    if wrong := [
+        name for name, cost in found.items() if not (isinstance(cost, Real) and 0 < cost < math.inf)
+    ]:
+        raise LogifoldError(f"`costs` needs a positive number for {listing(wrong)}, by member or by run.")
+    return {name: Cost(float(cost)) for name, cost in found.items()}
+
+
+def _choose(options: list[Option], loss: float, budget: float | None) -> Option:
+    if not options:
+        raise LogifoldError(
+            "No cascade was found whose members know every class. Add a complete chart or a filter."
+        )
+    if budget is not None:
+        if options[0].cost > budget:
+            raise LogifoldError(
+                f"The cheapest cascade takes {options[0].cost:.3g} ms for an input, which is over the budget "
+                f"of {budget:g}. Raise `budget`, or add a cheaper member."
+            )
+        return [option for option in options if option.cost <= budget][-1]
+    if options[-1].loss > loss:
+        warnings.warn(
+            f"No cascade found loses as little as {100 * loss:g} points. The most accurate is kept, and is "
+            f"expected to lose {100 * options[-1].loss:.2f}.",
+            stacklevel=3,
+        )
+    return next((option for option in options if option.loss <= loss), options[-1])
+
+
+def _thin(options: list[Option], chosen: Option) -> list[Option]:
+    """The cheapest, the chosen, the most accurate, and between them each that cuts the loss by a third."""
+    kept = options[:1]
+    for option in options[1:]:
+        if option is chosen or option is options[-1] or option.loss < kept[-1].loss * 2 / 3:
+            kept.append(option)
+    return kept
+
+
+def _accuracy(probabilities: Tensor, labels: Tensor) -> float:
+    return int((probabilities.argmax(1) == labels).sum()) / len(labels)

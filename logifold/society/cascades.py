@@ -1,0 +1,56 @@
+"""Compressed committees, whose stages are kept in the note of the committees."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from logifold.errors import LogifoldError, listing
+from logifold.society.member import check_name
+from logifold.voting.cascade import Cascade
+from logifold.voting.cascade_stage import Stage
+from logifold.voting.glued import Glued
+from logifold.voting.rule import Rule
+
+if TYPE_CHECKING:
+    from logifold.society.society import Committee, Society
+
+
+def save_cascade(society: "Society", name: str, stages: Sequence[Stage], **record: Any) -> None:
+    """Make the stages a committee, in place of any of that name. ``record`` is plain data to keep with it."""
+    members = [stage.chart for stage in stages]
+    with society._store.editing("committees") as note:
+        note.setdefault("committees", {})[check_name(name, "committee")] = members
+        note.setdefault("cascades", {})[name] = {
+            "n_classes": len(society.classes),
+            "stages": [asdict(stage) for stage in stages],
+            **record,
+        }
+    society._tell(f"The society was compressed into the committee {name!r}, of {listing(members)}.")
+
+
+def stored_cascade(society: "Society", committee: "Committee", rule: Rule) -> Cascade | None:
+    """The committee's cascade, not yet fitted, if it has one. It stands in for the glued rule alone."""
+    if not isinstance(committee, str) or type(rule) is not Glued:
+        return None
+    note = society._store.read_note("committees")
+    if (stored := note.get("cascades", {}).get(committee)) is None:
+        return None
+    stages = [Stage(**{**stage, "weights": tuple(stage["weights"])}) for stage in stored["stages"]]
+    if stored["n_classes"] != len(society.classes):
+        raise LogifoldError(
+            f"The committee {committee!r} was compressed for {stored['n_classes']} classes, and the society "
+            f"now has {len(society.classes)}. Compress it again."
+        )
+    cascade = Cascade(stages, rule.confidence, rule.coverage)
+    # Removing a member strikes it from the committee, so another that takes its name is not mistaken for it.
+    require_members(cascade, committee, note["committees"][committee])
+    return cascade
+
+
+def require_members(cascade: Cascade, committee: "Committee", present: Sequence[str]) -> None:
+    """Refuse a cascade that has lost a member, since each later stage was fitted to follow it."""
+    if gone := [stage.chart for stage in cascade.stages if stage.chart not in present]:
+        raise LogifoldError(
+            f"The compressed committee {committee!r} needs {listing(gone)}, which was removed or is damaged. "
+            "Compress the society again."
+        )

@@ -1,0 +1,76 @@
+"""One pass of a Trainer over a loader, whose batches wait so that each member is loaded once for many."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning import Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from logifold.errors import LogifoldError
+from logifold.report.evaluation import Observations, Panel
+from logifold.society.loaders import first_of_each, planned_rows
+from logifold.training.ranks import each_loader, from_every_rank
+from logifold.voting.vote import Vote
+
+
+class BatchVote:
+    """What `predict_step` returns: a batch's `Vote`, computed with its whole chunk or when first read."""
+
+    def __init__(self, flush: Callable[[], None]) -> None:
+        self._flush: Callable[[], None] | None = flush
+        self._vote: Vote | None = None
+
+    def result(self) -> Vote:
+        """The batch's answers."""
+        if self._flush is not None:
+            self._flush()
+        assert self._vote is not None
+        return self._vote
+
+    def _settle(self, vote: Vote) -> None:
+        self._vote, self._flush = vote, None
+
+    def __getattr__(self, name: str) -> Any:
+        # Lightning probes for `to`, and must not force the vote by doing so.
+        if name not in (*Vote.__dataclass_fields__, "names"):
+            raise AttributeError(name)
+        return getattr(self.result(), name)
+
+
+@dataclass
+class Pass:
+    """This rank's share of one evaluation."""
+
+    rows: list[int] | None
+    panel: Panel | None = None
+    waiting: list[Any] = field(default_factory=list)
+    waiting_bytes: int = 0
+    promised: list[BatchVote] = field(default_factory=list)
+    labels: list[Tensor] = field(default_factory=list)
+    observed: list[Observations] = field(default_factory=list)
+
+    def in_input_order(self, trainer: Trainer, count: int, mine: Any) -> tuple[Tensor, list[Any]]:
+        """Every rank's share, and the positions in them, end to end, of each input in turn."""
+        rows = torch.arange(count) if self.rows is None else torch.tensor(self.rows[:count])
+        all_rows, shares = zip(*from_every_rank(trainer, (rows, mine)), strict=True)
+        return first_of_each(torch.cat(all_rows)), list(shares)
+
+
+def plan_pass(trainer: Trainer, loaders: Any, predicting: bool) -> tuple[Any, Pass]:
+    """The one loader and its pass, unless its rows could not be put back in order."""
+    loader, *others = each_loader(loaders)
+    if others:
+        raise LogifoldError("A LogifoldModule takes one loader at a time. Call the Trainer once for each.")
+    rows = planned_rows(loader)
+    shuffled = getattr(getattr(loader, "sampler", None), "shuffle", False) is True
+    streamed = not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset)
+    if predicting and not streamed and (rows is None or shuffled):
+        raise LogifoldError("The loader shuffles, so predictions would lose their order. Use shuffle=False.")
+    if rows is None and trainer.world_size > 1:
+        raise LogifoldError(
+            "Under DDP every sample can count once only with a map-style data set and no random sampler."
+        )
+    return loader, Pass(rows)

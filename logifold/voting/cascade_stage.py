@@ -1,0 +1,109 @@
+"""One stage of a cascade: which inputs a chart is asked about, and how its answer revises the probabilities.
+
+A chart only moves probability between its *groups*: its targets, and the classes that it does not know.
+Tensors here put the rows last, because torch reduces a short last axis slowly. `deploy/runner.py` repeats
+this arithmetic in NumPy.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+#: No probability falls below this, so that a later chart can always overrule an earlier one.
+FLOOR = 1e-9
+#: The weights that leave the probabilities as they are. A full chart has only the first `FULL_TERMS`.
+NEUTRAL = (1.0, 0.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0)
+FULL_TERMS = 5
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A chart's place in a cascade.
+
+    Attributes:
+        chart: Its name.
+        threshold: It is asked about the inputs whose `doubt` is at least this.
+        weights: One for each of the `terms`.
+    """
+
+    chart: str
+    threshold: float
+    weights: tuple[float, ...]
+
+
+def group_masses(probabilities: Tensor, group: Tensor, n_targets: int) -> Tensor:
+    """Add up (classes, rows) probabilities by their (classes,) group, to (targets + 1, rows)."""
+    return probabilities.new_zeros(n_targets + 1, probabilities.shape[1]).index_add_(0, group, probabilities)
+
+
+def doubt(masses: Tensor) -> Tensor:
+    """The probability of the chart's targets other than the likeliest, (rows,).
+
+    That is about the chance that the chart has something to correct. It is small where the answer is already
+    certain, and small outside the chart's flat target, so one threshold both exits and routes.
+
+    >>> doubt(torch.tensor([[0.5, 0.0625], [0.5, 0.0625], [0.0, 0.875]]))
+    tensor([0.5000, 0.0625])
+    """
+    return masses[:-1].sum(0) - masses[:-1].amax(0)
+
+
+def read(logits: Tensor) -> Tensor:
+    """A chart's (targets, rows) float32 probabilities, from (rows, targets) logits."""
+    values = logits.T.contiguous().to(torch.promote_types(logits.dtype, torch.float32))
+    return values.softmax(0).float().clamp_(min=FLOOR)
+
+
+def terms(masses: Tensor, said: Tensor, full: bool) -> Tensor:
+    """What the groups' new scores are a weighted sum of, (terms, groups, rows).
+
+    ``said`` is from `read`. A full chart has no group of unknown classes.
+    """
+    inside, certainty, logarithm = masses[:-1].sum(0), said.amax(0), said.log()
+    held = masses[:-1] / inside
+    known = torch.stack([held.log(), held, logarithm, logarithm * certainty, said])
+    if full:
+        return known
+    table = known.new_zeros(len(NEUTRAL), *masses.shape)
+    table[:FULL_TERMS, :-1] = known
+    table[FULL_TERMS, -1] = (masses[-1] / inside).log()
+    table[FULL_TERMS + 1, -1] = (1.001 - certainty).log()
+    table[FULL_TERMS + 2, -1] = 1
+    return table
+
+
+def revise(probabilities: Tensor, masses: Tensor, group: Tensor, table: Tensor, weights: Tensor) -> Tensor:
+    """The new (classes, rows) probabilities. The classes of one group keep their ratios."""
+    revised = (weights @ table.flatten(1)).view(table.shape[1:]).softmax(0)
+    return (revised / masses[: len(revised)]).index_select(0, group).mul_(probabilities).clamp_(min=FLOOR)
+
+
+def fit_weights(table: Tensor, wanted: Tensor, start: Tensor) -> Tensor:
+    """The weights whose revision is nearest the (groups, rows) wanted masses, by Newton's method."""
+    neutral, flat = torch.tensor(NEUTRAL[: len(table)]), table.flatten(1)
+    # A weak pull towards changing nothing settles the weights that the rows leave free.
+    pull, aim = 0.05 * torch.eye(len(table)), flat @ wanted.flatten()
+
+    def evaluate(weights: Tensor) -> tuple[float, Tensor]:
+        logarithms = (weights @ flat).view_as(wanted).log_softmax(0)
+        loss = (weights - neutral) @ pull @ (weights - neutral) / 2 - logarithms.flatten() @ wanted.flatten()
+        return float(loss), logarithms.clamp_(min=-30).exp_()
+
+    weights, (loss, revised) = start, evaluate(start)
+    for _ in range(20):
+        means = (table * revised).sum(1, keepdim=True)
+        centred = (table - means).mul_(revised.sqrt()).flatten(1)
+        gradient, hessian = means.sum((1, 2)) - aim + pull @ (weights - neutral), centred @ centred.T
+        step = torch.linalg.solve(hessian + pull + 1e-5 * hessian.diag().diag(), gradient)
+        if float(step @ gradient) < 2e-3 * wanted.shape[1]:
+            return weights - step
+        for halvings in range(12):
+            trial = weights - step / 2**halvings
+            trial_loss, revised = evaluate(trial)
+            if trial_loss < loss:
+                break
+        else:
+            break
+        weights, loss = trial, trial_loss
+    return weights
