@@ -12,6 +12,7 @@ from logifold.cli.trainers import TrainerSettings, make_trainer
 if TYPE_CHECKING:
     from logifold.data.images import ImageData
     from logifold.report.evaluation import Evaluation
+    from logifold.society.networks import Build
     from logifold.society.society import Committee, Society
 
 
@@ -41,6 +42,7 @@ def evaluate_society(
     settings: TrainerSettings,
     committee: "Committee" = None,
     extra: Mapping[str, bytes] | None = None,
+    build: "Build | None" = None,
 ) -> None:
     """Test the society on the data's test split, and `deliver` on rank 0."""
     from lightning.pytorch.loggers import WandbLogger
@@ -48,7 +50,7 @@ def evaluate_society(
     from logifold.training.artifacts import log_society
     from logifold.training.module import LogifoldModule
 
-    module = LogifoldModule(society, settings.rule, settings.accuracy, committee)
+    module = LogifoldModule(society, settings.rule, settings.accuracy, committee, build)
     with open_logger(settings, "evaluation") as logger:
         trainer = make_trainer(settings.trainer, logger=logger, fast_dev_run=False)
         trainer.test(module, datamodule=data, verbose=False)

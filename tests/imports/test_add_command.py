@@ -8,7 +8,7 @@ import torch
 from logifold import Society
 from logifold.models import build_network
 from tests.helpers import CLASSES, blobs
-from tests.imports.helpers import reader, refused, run, save_pictures, stored
+from tests.imports.helpers import predictions, reader, refused, run, save_pictures, stored
 
 INPUTS, LABELS = blobs(60, 1).tensors
 PROBABILITIES = INPUTS[:, :3].double().softmax(1).numpy()
@@ -80,10 +80,12 @@ def test_checkpoints_of_a_named_network_need_no_build_later():
     run("add", "s", "one", "old/epoch=4-step=9.ckpt", "network={name: mlp, widths: [5]}")
     images = torch.cat([images for images, _ in save_pictures()])
     assert torch.allclose(stored(Society("s"), "run/epoch-004-step-9"), net(images), atol=1e-5)
-    run("evaluate", "s")
+    np.save("x.npy", images)
+    run("predict", "s", "x.npy")
+    assert len(predictions()) == 60
 
 
-def test_the_users_function_is_run_but_never_stored():
+def test_the_users_function_is_run_but_never_stored(capsys):
     Path("code").mkdir()
     Path("code/my_networks.py").write_text(f"from {OURS} import reader as secret_maker")
     torch.save(reader().state_dict(), "reader.pt")
@@ -92,6 +94,9 @@ def test_the_users_function_is_run_but_never_stored():
     society = Society("s")
     assert torch.allclose(stored(society, "a").softmax(1), stored(society, "b").softmax(1), atol=1e-4)
     assert not any("secret_maker" in path.read_text() for path in Path("s").rglob("*.json"))
+    assert "build.a=module:function" in refused(capsys, "evaluate", "s")
+    run("evaluate", "s", f"build.a={OURS}:reader", f"build.b={OURS}:inverted_reader")
+    assert [row["prediction"] for row in predictions()] == CLASSES * 4
 
 
 OUTPUTS, MODEL = ("labels=labels.npy", *NEW), (f"{OURS}:reader", "data=pictures.npz")

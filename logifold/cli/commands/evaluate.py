@@ -12,10 +12,13 @@ ARGUMENTS = ("SOCIETY",)
 class Settings(TrainerSettings):
     #: A saved committee or a run, to vote in place of all the active members.
     committee: str | None = None
+    #: For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or hf:NAME.
+    build: dict[str, str] = field(default_factory=dict)
     data: DataSettings = field(default_factory=DataSettings)
 
 
 def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.commands.predict import read_build
     from logifold.cli.finishing import evaluate_society
     from logifold.cli.origin import settings_with_data
     from logifold.data.load import load_data
@@ -23,4 +26,8 @@ def main(path: str, overrides: list[str]) -> None:
 
     society = Society(path)
     settings = settings_with_data(Settings, society, overrides)
-    evaluate_society(society, load_data(settings.data), settings, settings.committee)
+    members = society.members
+    build = read_build(
+        settings.build, society, [members[name] for name in society.select(settings.committee)]
+    )
+    evaluate_society(society, load_data(settings.data), settings, settings.committee, build=build)
