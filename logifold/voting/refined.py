@@ -1,7 +1,8 @@
 """The paper's refined vote, with its validation history."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,14 +11,17 @@ from torch import Tensor
 from logifold.errors import LogifoldError
 from logifold.voting.domains import LEVELS, FuzzyDomain, answers
 from logifold.voting.evidence import Evidence
-from logifold.voting.outputs import Logits, chunks, count_rows
+from logifold.voting.outputs import Logits, asker, chunks, count_rows
 from logifold.voting.rule import Ask, Rule
+from logifold.voting.shortcut import Heard, best_possible, cell_ranks
 from logifold.voting.targets import is_fine, owners
 from logifold.voting.tree import Node, target_tree
 from logifold.voting.vote import Reasons, Vote
-from logifold.voting.walk import Step, Voter, Walk, winners
+from logifold.voting.walk import Hear, Step, Voter, Walk, winners
 
 _STANDARD, _WANTED = slice(len(LEVELS)), slice(len(LEVELS), None)
+#: Rows times classes below which walking at every level costs less than finding which level to walk at.
+SHORTCUT_FROM = 2048
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,19 @@ class Levels:
     prediction: Tensor
     certain: Tensor
     entered: Tensor
+
+
+def _hearing(ask: Ask) -> Hear:
+    return lambda name, rows: answers(ask(name, rows))
+
+
+def _recall(heard: Heard, among: Tensor, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:
+    said, certainty = heard[name]
+    return (
+        (said, certainty)
+        if len(rows) == len(said)
+        else (said.take(rows := among[rows]), certainty.take(rows))
+    )
 
 
 class Refined(Rule):
@@ -65,8 +82,8 @@ class Refined(Rule):
         return {"history": self.history.tolist()}
 
     def values_per_row(self) -> int:
-        # The votes are float64 and are copied on the way down. Charts are read one at a time.
-        return 4 * len(self.atlas.classes) * len(self.levels)
+        # The votes are float64 and are copied on the way down. Of a chart, only its answer is kept.
+        return 4 * len(self.atlas.classes) * len(self.levels) + 4 * len(self.atlas.charts)
 
     def learn(self, evidence: Evidence) -> None:
         atlas, labels = evidence.atlas, evidence.labels
@@ -94,20 +111,34 @@ class Refined(Rule):
         self._voters: dict[torch.device, dict[str, Voter]] = {}
 
     def forward(self, logits: Logits) -> Vote:
-        return self._vote(self._asker(logits), count_rows(logits))
+        n_rows = count_rows(logits)
+        if self.accuracy is not None or n_rows * len(self.atlas.classes) < SHORTCUT_FROM:
+            return self.vote_lazily(asker(logits, self.device), n_rows)
+        heard = {name: answers(logits[name].to(self.device)) for name in self.atlas.charts}
+        ranks = cell_ranks(self.history)
+        bounds = best_possible(self.tree, self._placed_voters(), heard, ranks)
+        everyone, bound = torch.arange(n_rows, device=self.device), bounds.amax(0)
+        level = (ranks.flatten().argsort() % len(LEVELS))[bound]
+        votes, rank = self._answer(self._walk(partial(_recall, heard, everyone), n_rows, level[None]))
+        # The few inputs that fall short of their bound are walked again, at every level that could do better.
+        if len(short := (rank < bound).nonzero().squeeze(1)):
+            hopeful = (bounds[:, short] >= rank[short].clamp(min=0)).any(1).nonzero()
+            walk = self._walk(partial(_recall, heard, short), len(short), hopeful)
+            votes[:, short], rank[short] = self._answer(walk)
+        return self._vote(votes, rank)
 
     @torch.no_grad()
     def vote_lazily(self, ask: Ask, n_rows: int) -> Vote:
         """The same answers as `vote`, asking a chart only about the inputs that enter its node."""
         with torch.autocast(self.device.type, enabled=False):
-            return self._vote(ask, n_rows)
+            return self._vote(*self._answer(self._answering_walk(ask, n_rows)))
 
     def by_level(self, logits: Logits) -> Levels:
         """What the paper's table is made from."""
         predictions, certain, entered = [], [], torch.zeros(len(self.tree))
         place = {id(node): position for position, node in enumerate(self.tree)}
         for _, chunk in chunks(logits, self.values_per_row()):
-            walk = self._walk(self._asker(chunk), chunk.n_rows, _STANDARD)
+            walk = self._walk(_hearing(asker(chunk, self.device)), chunk.n_rows, _STANDARD)
             for step in walk:
                 if step.page == step.node.pages[0]:
                     entered[place[id(step.node)]] += int(step.entered[0].sum())
@@ -126,7 +157,10 @@ class Refined(Rule):
         size, right_at_last = torch.zeros_like(right), 0
         # Stored charts are read whole, so reading them once for many rows beats small chunks.
         for rows, chunk in chunks(evidence.logits, self.values_per_row() // 4):
-            walk, labels = self._walk(self._asker(chunk), chunk.n_rows, slice(None)), evidence.labels[rows]
+            walk, labels = (
+                self._walk(_hearing(asker(chunk, self.device)), chunk.n_rows, slice(None)),
+                evidence.labels[rows],
+            )
             for number, step in enumerate(walk):
                 if len(step.rows):
                     correct = winners(walk.votes) == labels
@@ -138,21 +172,15 @@ class Refined(Rule):
         self.register_buffer("history", history[:, _STANDARD].contiguous())
         self.register_buffer("part_accuracy", torch.stack([uncertain, history[-1, -1]]))
 
-    def _asker(self, logits: Logits) -> Ask:
-        def ask(name: str, rows: Tensor) -> Tensor:
-            values = logits[name].to(self.device)
-            return values if len(rows) == len(values) else values.index_select(0, rows)
-
-        return ask
-
-    def _walk(self, ask: Ask, n_rows: int, levels: slice) -> Walk:
+    def _placed_voters(self) -> dict[str, Voter]:
         if self.device not in self._voters:
             self._voters[self.device] = dict(self._make_voters())
-        voters = {
-            name: replace(voter, cutoff=voter.cutoff[levels], weight=voter.weight[levels])
-            for name, voter in self._voters[self.device].items()
-        }
-        return Walk(self.tree, voters, self.levels[levels], ask, n_rows)
+        return self._voters[self.device]
+
+    def _walk(self, hear: Hear, n_rows: int, level: slice | Tensor) -> Walk:
+        if isinstance(level, slice):
+            level = torch.arange(len(self.levels), device=self.device)[level, None]
+        return Walk(self.tree, self._placed_voters(), self.levels, level, hear, n_rows)
 
     def _make_voters(self) -> Iterator[tuple[str, Voter]]:
         widths = [len(targets) for targets in self.atlas.charts.values()]
@@ -162,47 +190,62 @@ class Refined(Rule):
         ):
             owner = owners(targets, len(self.atlas.classes)).to(self.device)
             first, size = torch.tensor([(target[0], len(target)) for target in targets], device=self.device).T
-            yield name, Voter(cutoff, weight, uncertain, owner, first, size, is_fine(targets))
+            yield (
+                name,
+                Voter(
+                    cutoff.contiguous(), weight.contiguous(), uncertain, owner, first, size, is_fine(targets)
+                ),
+            )
 
     def _answering_walk(self, ask: Ask, n_rows: int) -> Walk:
-        return self._walk(ask, n_rows, _STANDARD if self.accuracy is None else _WANTED)
+        return self._walk(_hearing(ask), n_rows, _STANDARD if self.accuracy is None else _WANTED)
 
-    def _answering_cells(self, walk: Walk, expected: Tensor) -> Iterator[tuple[Step, Tensor, Tensor]]:
+    def _answering_cells(self, walk: Walk, rank: Tensor) -> Iterator[tuple[Step, Tensor, Tensor]]:
         """After each step, the rows whose best answer so far is in that step, and its level for each.
 
-        ``expected``, (rows,), is kept at the validation accuracy of that best answer.
+        ``rank``, (rows,), is kept at that cell's rank, or with a wanted accuracy at whether it is certain.
         """
-        everyone = torch.arange(len(expected), device=self.device)
+        everyone, ranks = torch.arange(len(rank), device=self.device), cell_ranks(self.history)
         for number, step in enumerate(walk):
             if self.accuracy is None:
-                best, level = torch.where(walk.certain, self.history[number, :, None], -1.0).max(0)
-                rows = (best > expected).nonzero().squeeze(1)
-                expected[rows] = best[rows]
-                yield step, rows, level[rows]
+                reached = walk.certain * (ranks[number] + 1).take(walk.level) - 1
+                rows = ((best := reached.amax(0)) > rank).nonzero().squeeze(1)
+                torch.maximum(rank, best, out=rank)
+                yield step, rows, reached.T[rows].argmax(1) if len(reached) > 1 else torch.zeros_like(rows)
             else:
                 rows = everyone if number == len(self.history) - 1 else everyone[:0]
-                expected[rows] = self.part_accuracy[walk.certain[0, rows].long()]
+                rank[rows] = walk.certain[0, rows].long()
                 yield step, rows, torch.zeros_like(rows)
 
-    def _vote(self, ask: Ask, n_rows: int) -> Vote:
-        walk = self._answering_walk(ask, n_rows)
-        votes, expected = walk.votes.new_zeros(len(walk.votes), n_rows), walk.votes.new_full((n_rows,), -1)
-        for _, rows, level in self._answering_cells(walk, expected):
-            votes[:, rows] = walk.votes[:, level, rows]
-        # Level 0 comes first in a walk by history, and every input is certain there.
-        accepted = walk.certain[0]
-        probabilities = (votes / votes.sum(0)).T.float().contiguous()
-        return Vote(winners(votes), expected.float(), accepted, probabilities, self.atlas.classes)
+    def _answer(self, walk: Walk) -> tuple[Tensor, Tensor]:
+        """The answering cells' votes, (classes, rows), and their ranks."""
+        n_classes, _, n_rows = walk.votes.shape
+        votes, rank = walk.votes.new_zeros(n_classes, n_rows), walk.level.new_full((n_rows,), -1)
+        for _, rows, level in self._answering_cells(walk, rank):
+            if walk.votes.shape[1:] == (1, len(rows)):
+                votes.copy_(walk.votes[:, 0])
+            else:
+                cells = (level * n_rows + rows).expand(n_classes, -1)
+                votes.scatter_(1, rows.expand_as(cells), walk.votes.flatten(1).gather(1, cells))
+        return votes, rank
+
+    def _vote(self, votes: Tensor, rank: Tensor) -> Vote:
+        by_history = self.accuracy is None
+        expected = (self.history.flatten().sort().values if by_history else self.part_accuracy)[rank]
+        probabilities = (votes / votes.sum(0)).float().T.contiguous()
+        return Vote(
+            winners(votes), expected.float(), (rank > 0) | by_history, probabilities, self.atlas.classes
+        )
 
     def _reasons(self, logits: Logits) -> tuple[Tensor, Tensor, Tensor]:
         column = {name: position for position, name in enumerate(self.atlas.charts)}
         heard = [answers(logits[name].to(self.device)) for name in column]
         said, certainty = map(torch.stack, zip(*heard, strict=True))
-        walk = self._answering_walk(self._asker(logits), count_rows(logits))
+        walk = self._answering_walk(asker(logits, self.device), count_rows(logits))
         # A thick ballot loses the classes outside each node that counts later, so it is kept per class.
         per_class = walk.votes.new_zeros(len(column), *walk.certain.shape)
         alive, weight = torch.zeros_like(per_class), torch.zeros_like(certainty)
-        for step, rows, level in self._answering_cells(walk, certainty.new_full(said.shape[1:], -1)):
+        for step, rows, level in self._answering_cells(walk, said.new_full(said.shape[1:], -1)):
             inside = list(step.node.classes)
             own = {name for page in step.node.pages for name in page}
             for name, voter in walk.voters.items() if len(step.rows) else ():
@@ -211,7 +254,7 @@ class Refined(Rule):
                 left = (voter.owner[inside] + 1).bincount(minlength=len(voter.size) + 1)[1:][target]
                 alive[cells] = torch.where(step.counted, left, alive[cells])
                 if name in own:
-                    ballot = voter.certain_ballot(target, certainty[chart, step.rows])
+                    ballot = voter.certain_ballot(target, certainty[chart, step.rows], walk.level)
                     ballot = torch.where(step.page_certain, ballot, voter.uncertain_weight[target])
                     ballot = ballot / voter.size[target] * (name in step.page)
                     per_class[cells] = torch.where(step.counted, ballot, per_class[cells])

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from logifold.voting.domains import answers
 from logifold.voting.tree import Node
 
 TIE = 1e-9
+
+#: ``hear(chart, rows)`` gives that chart's `answers` on a (rows,) tensor of sorted positions.
+Hear = Callable[[str, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,17 @@ class Voter:
     size: Tensor
     fine: bool
 
-    def certain_ballot(self, said: Tensor, certainty: Tensor) -> Tensor:
-        """The weight of each answer where it is certain and 0 elsewhere, (levels, rows)."""
-        index = said.expand(len(self.cutoff), -1)
-        return self.weight.gather(1, index).mul_(certainty > self.cutoff.gather(1, index))
+    def certain_ballot(self, said: Tensor, certainty: Tensor, level: Tensor) -> Tensor:
+        """The weight of each answer where it is certain and 0 elsewhere, (levels, rows).
+
+        ``level`` holds positions in the tables, (levels, 1) or (1, rows).
+        """
+        if level.shape[1] == 1:
+            tables, index = (self.weight[level[:, 0]], self.cutoff[level[:, 0]]), said.expand(len(level), -1)
+        else:
+            tables = self.weight.reshape(1, -1), self.cutoff.reshape(1, -1)
+            index = said.add(level, alpha=len(self.size))
+        return tables[0].gather(1, index).mul_(certainty > tables[1].gather(1, index))
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,8 @@ def winners(votes: Tensor) -> Tensor:
 class Walk:
     """Iterate to take the steps. After each, the attributes hold the state of every input.
 
-    ``ask(chart, rows)`` is called only for the rows that enter the chart's node.
+    ``level`` picks among the wanted accuracies ``levels``: it is (levels, 1) to walk all the inputs at the
+    same ones, or (1, rows) to walk each at its own. A chart is heard only on the rows that enter its node.
 
     Attributes:
         votes: (classes, levels, rows).
@@ -86,12 +96,13 @@ class Walk:
         tree: Sequence[Node],
         voters: Mapping[str, Voter],
         levels: Tensor,
-        ask: Callable[[str, Tensor], Tensor],
+        level: Tensor,
+        hear: Hear,
         n_rows: int,
     ) -> None:
-        self.tree, self.voters, self.levels, self.ask = tree, voters, levels, ask
-        self.votes = levels.new_zeros(len(tree[0].classes), len(levels), n_rows)
-        self.certain = torch.zeros(len(levels), n_rows, dtype=torch.bool, device=levels.device)
+        self.tree, self.voters, self.levels, self.level, self.hear = tree, voters, levels, level, hear
+        self.votes = levels.new_zeros(len(tree[0].classes), len(level), n_rows)
+        self.certain = torch.zeros(len(level), n_rows, dtype=torch.bool, device=levels.device)
 
     def __iter__(self) -> Iterator[Step]:
         # waiting[d] marks who is in the open node above depth d and has entered none of its children yet.
@@ -101,30 +112,35 @@ class Walk:
             inside[list(node.classes)] = 1
             del waiting[node.depth + 1 :]
             entered = waiting[node.depth].clone()
-            if node.depth and entered.any():
+            if node.depth and entered.view(torch.uint8).any():
                 entered &= torch.tensordot(2 * inside - 1, self.votes, dims=1) >= -TIE
             waiting[node.depth] &= ~entered
             waiting.append(entered)
             yield from self._visit(node, inside, entered)
 
+    def level_of(self, rows: Tensor) -> Tensor:
+        """`level` for some of the rows."""
+        return self.level if self.level.shape[1] == 1 else self.level[:, rows]
+
     def _visit(self, node: Node, inside: Tensor, entered: Tensor) -> Iterator[Step]:
-        rows = entered.any(0).nonzero().squeeze(1)
+        rows = entered.view(torch.uint8).amax(0).nonzero().squeeze(1)
         if not len(rows):
             nobody = entered[:, :0]
             yield from (Step(node, page, rows, nobody, nobody, nobody) for page in node.pages)
             return
         entered, was_certain = entered[:, rows], self.certain[:, rows]
-        carried = self._votes_of(rows) * inside[:, None, None] if node.depth else None
-        settled = torch.zeros_like(entered)
+        before = now = self._votes_of(rows)
+        settled, level = torch.zeros_like(entered), self.level_of(rows)
         for number, page in enumerate(node.pages):
-            votes, page_certain = self._page_vote(page, rows)
-            certain = page_certain | (self.levels == 0)[:, None]
+            votes, page_certain = self._page_vote(page, rows, level)
+            certain = page_certain | (self.levels == 0).take(level)
             counted = entered & (certain & ~settled if number else certain | ~was_certain)
             settled |= entered & certain
-            if carried is not None:
-                votes += carried
+            if node.depth:
+                votes.addcmul_(before, inside[:, None, None])
             if node.depth or number:
-                votes = torch.where(counted, votes, self._votes_of(rows), out=votes)
+                votes = torch.where(counted, votes, now, out=votes)
+            now = votes
             if len(rows) == self.votes.shape[2]:
                 self.votes = votes
             else:
@@ -137,15 +153,15 @@ class Walk:
             return self.votes
         return self.votes.gather(2, rows.expand(*self.votes.shape[:2], -1))
 
-    def _page_vote(self, page: Sequence[str], rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _page_vote(self, page: Sequence[str], rows: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
         """The page's votes, (classes, levels, rows), and where some chart is certain, (levels, rows)."""
-        certain_votes = self.levels.new_zeros(len(self.votes), len(self.levels), len(rows))
+        certain_votes = self.levels.new_zeros(len(self.votes), len(level), len(rows))
         all_votes = self.levels.new_zeros(len(self.votes), len(rows))
         for name in page:
             voter = self.voters[name]
-            said, certainty = answers(self.ask(name, rows))
+            said, certainty = self.hear(name, rows)
             first, weight = voter.first.take(said), voter.uncertain_weight.take(said)
-            ballot = voter.certain_ballot(said, certainty)[None]
+            ballot = voter.certain_ballot(said, certainty, level)[None]
             certain_votes.scatter_add_(0, first.expand_as(ballot), ballot)
             if voter.fine:
                 all_votes.scatter_add_(0, first[None], weight[None])

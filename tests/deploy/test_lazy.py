@@ -154,3 +154,15 @@ def test_equal_weights_that_compute_something_else_are_not_shared(tmp_path):
 def test_a_cascade_refuses_nan(society):
     with pytest.raises(LogifoldError, match="NaN"):
         LogifoldModule(society, committee="fast")(INPUTS * torch.nan)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("shortcut_from", [0, 100])
+def test_walking_only_the_promising_levels_changes_no_answer(monkeypatch, seed, shortcut_from):
+    evidence = random_pool(seed, rows=300)
+    rule = Refined().fit(evidence)
+    every_level = rule.vote_lazily(counting_ask(evidence.logits)[0], 300)
+    monkeypatch.setattr("logifold.voting.refined.SHORTCUT_FROM", shortcut_from)
+    vote = rule.vote(evidence.logits)
+    for field in ("prediction", "confidence", "accepted", "probabilities"):
+        assert torch.equal(getattr(vote, field), getattr(every_level, field))
