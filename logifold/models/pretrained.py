@@ -14,6 +14,11 @@ from logifold.models.classifier import check_count
 
 LIBRARIES = ("torchvision", "timm", "hf")
 Prepared = tuple[nn.Module, Callable[[Any], Any]]
+#: torchvision sets these only when it loads weights, and without them the same weights answer differently.
+_AS_PRETRAINED = {
+    "googlenet": {"transform_input": True, "aux_logits": False},
+    "inception_v3": {"transform_input": True},
+}
 
 
 def load_pretrained(name: str, size: int | None = None) -> Prepared:
@@ -91,10 +96,9 @@ def _torchvision(name: str, size: int | None, trained: bool, outputs: int | None
     from torchvision.transforms import v2
 
     name, _, version = name.partition(".")
-    network = vision.bare(name, outputs or 1000)
+    network = vision.bare(name, outputs or 1000, **_AS_PRETRAINED.get(name, {}))
     weights = models.get_model_weights(name)[version or "DEFAULT"]
     if trained:
-        # Some weights come with options of their own, such as Inception's input scaling.
         network = models.get_model(name, weights=weights)
     preset = weights.transforms()
     if size is not None:

@@ -14,7 +14,7 @@ from logifold.voting.targets import ClassName
 
 def is_estimator(model: Any) -> bool:
     """Whether it is meant as one, fit for use or not."""
-    return any(hasattr(model, method) for method in ("predict_proba", "predict", "fit"))
+    return any(callable(getattr(model, method, None)) for method in ("predict_proba", "predict", "fit"))
 
 
 def estimator_labels(estimator: Any, who: str) -> list[Any]:

@@ -145,9 +145,8 @@ class Society:
         """
         from logifold.society.adding import Addition
 
-        member = Addition(self._store, name, targets, kind, val, transform, unpack).add(
-            model_or_outputs, network
-        )
+        addition = Addition(self._store, name, targets, kind, val, transform, unpack)
+        member = addition.add(model_or_outputs, network)
         if transform is not None and member.weights is not None:
             self._transforms[name] = transform
         return member

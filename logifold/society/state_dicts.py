@@ -171,7 +171,7 @@ def _identity(tensor: Tensor) -> object:
 
 def _pair_keys(slots: Mapping[str, Tensor], saved: Iterable[str], who: str) -> dict[str, str]:
     """For the network's keys, the saved ones: the plainest reading that leaves no key over."""
-    misfits = []
+    misfits: list[tuple[list[str], list[str]]] = []
     for unwrap in (plain_key, _without_parallel):
         ours, theirs = {unwrap(key): key for key in slots}, {unwrap(key): key for key in saved}
         if misfits and (len(ours) < len(slots) or len(theirs) < len(list(saved))):

@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 from sklearn.utils.estimator_checks import check_estimator
 
-from logifold import LogifoldClassifier, LogifoldError
+from logifold import LogifoldClassifier, LogifoldError, Society
 from tests.helpers import CLASSES, blobs, loader
 from tests.imports.helpers import stored
 
@@ -83,6 +83,12 @@ def test_a_data_frame_is_read_by_its_header(society):
     by_name = society.vote({"own": frame[CLASSES], "declared": frame})
     by_position = society.vote({"own": frame.to_numpy(), "declared": probabilities})
     assert torch.equal(by_name.probabilities, by_position.probabilities)
+
+
+def test_a_column_named_fit_does_not_make_an_estimator():
+    frame = pd.DataFrame(np.eye(2), columns=["unfit", "fit"])
+    member = Society("s", ["fit", "unfit"]).add("a", frame, kind="probs", val=["unfit", "fit"])
+    assert member.targets == [["unfit"], ["fit"]]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,6 +1,7 @@
 """Label mappings, and the pretrained classifiers that need them."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,6 +93,27 @@ def test_a_torchvision_classifier_is_stored_with_its_preprocessing(society):
     images = torch.stack([image for image, _ in val.dataset])
     again = LogifoldModule(Society(society.path))._networks.logits(member, [images])
     assert torch.allclose(again, stored(society, "net"), atol=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*auxiliary heads")
+def test_torchvision_weights_by_name_answer_the_same_once_rebuilt(monkeypatch):
+    from torchvision import models
+
+    # Stands in for the download, where torchvision looks first.
+    monkeypatch.setenv("TORCH_HOME", "cache")
+    cached = Path("cache/hub/checkpoints", Path(models.GoogLeNet_Weights.DEFAULT.url).name)
+    cached.parent.mkdir(parents=True)
+    source, images = models.googlenet(init_weights=False), torch.rand(4, 3, 32, 32)
+    for layer in source.modules():
+        layer.momentum = 1.0
+    source(images)
+    torch.save(source.state_dict(), cached)
+    net, transform = load_pretrained("torchvision:googlenet", 32)
+    assert torch.equal(net.fc.weight, source.fc.weight)
+    rebuilt, _ = library_network("torchvision:googlenet", 32, trained=False)
+    rebuilt.load_state_dict(net.state_dict())
+    assert torch.equal(rebuilt(transform(images)), net(transform(images)))
 
 
 def test_a_timm_checkpoint_is_added_and_used_by_name(capsys):

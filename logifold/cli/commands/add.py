@@ -162,7 +162,10 @@ def _add_model(
     outputs = None if isinstance(targets, dict) else len(targets or society.classes)
     module, transform = named_network(typed, settings.network is None, outputs, data.shape, settings.size)
     module.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    origin = {"shape": data.shape, **({"model": typed} if _LIBRARY.fullmatch(typed) else {})}
+    origin = {
+        "shape": data.shape,
+        **({"model": typed, "size": settings.size} if _LIBRARY.fullmatch(typed) else {}),
+    }
     addition = Addition(
         society._store, name, targets, settings.kind, data.val_dataloader(), transform, None, origin
     )

@@ -124,7 +124,8 @@ def read_build(typed: dict[str, str], society: "Society", voters: "list[Member]"
     build = {}
     for run, text in typed.items():
         outputs = (runs[run].merge or {}).get("width", len(runs[run].targets))
-        build[run] = named_network(text, False, outputs, input_shape(runs[run]))
+        size = runs[run].lineage.settings.get("size")
+        build[run] = named_network(text, False, outputs, input_shape(runs[run]), size)
     return build
 
 
