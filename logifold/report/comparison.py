@@ -24,9 +24,9 @@ def verdict(evaluation: Evaluation) -> str | None:
             )
         difference, low, high = paired_interval(right[first], right[second])
         return (
-            f"The {method_name(first)} {verb} {percent(accuracy[first])}, {100 * difference:.2f} points ahead "
-            f"of the {method_name(second)}. That is {'beyond' if low > 0 else 'within'} noise (95% interval "
-            f"{points(low)} to {points(high)})."
+            f"The {method_name(first)} {verb} {percent(accuracy[first])}, {100 * difference:.2f} points "
+            f"ahead of the {method_name(second)}. That is {'beyond' if low > 0 else 'within'} noise "
+            f"(95% interval {points(low)} to {points(high)})."
         )
 
     baseline = max((method for method in accuracy if method not in rules), key=accuracy.__getitem__)
@@ -57,8 +57,8 @@ def methods_view(evaluation: Evaluation) -> View:
         Column("difference", f"Points against the {method_name(own)}", "difference"),
     ]
     note = (
-        f"All on the same {count(len(evaluation.vote), 'row')}; the best chart is chosen on validation. A line "
-        "is the 95% interval of the paired difference. It is grey where it reaches zero, which means noise."
+        f"All on the same {count(len(evaluation.vote), 'row')}; the best chart is chosen on validation. "
+        "A line is the 95% interval of the paired difference. A grey one reaches zero, and may be noise."
     )
     return View("The vote and the baselines", note, rows, Table(columns, stress=order.index(own)))
 
@@ -68,13 +68,10 @@ def levels_view(evaluation: Evaluation) -> View | None:
     if not (levels := evaluation.levels()):
         return None
     accuracy = evaluation.accuracy()
-    footer = [
-        {"level": method_name(method), "accuracy": accuracy[method]}
-        for method in ("complete_average", "majority", "refined")
-        if method in accuracy
-    ]
+    names = {method: method_name(method) for method in ("complete_average", "majority", "refined")}
     if evaluation.panel.rules["refined"].accuracy is None:
-        footer[-1]["level"] = "refined vote by history"
+        names["refined"] += " by history"
+    footer = {name: accuracy[method] for method, name in names.items() if method in accuracy}
     columns = [
         Column("level", "Level", "level"),
         Column("accuracy", "Accuracy", "percent"),

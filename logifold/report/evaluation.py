@@ -1,6 +1,6 @@
 """The vote beside its rivals and the plain baselines, on the same rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.society.member import Member
+from logifold.society.society import Society
 from logifold.voting.baselines import baseline_predictions, class_probabilities, overall_accuracy
 from logifold.voting.domains import LEVELS
 from logifold.voting.evidence import Evidence
@@ -127,7 +127,7 @@ class Evaluation:
 
     Attributes:
         ids: One per row, where the data has them.
-        members: The charts' records, if they come from a society.
+        society: Where the charts come from, if not from a pool.
         read_inputs: Gives the inputs at some rows, stacked, or ``None`` if they are not one tensor.
     """
 
@@ -135,7 +135,7 @@ class Evaluation:
     observed: Observations = field(repr=False)
     labels: Tensor | None = field(repr=False)
     ids: Sequence[str] | None = field(default=None, repr=False)
-    members: Mapping[str, Member] = field(default_factory=dict, repr=False)
+    society: Society | None = None
     read_inputs: Callable[[Tensor], Tensor | None] | None = field(default=None, repr=False)
     _views: dict[str, "View"] | None = field(default=None, init=False, repr=False)
 
@@ -168,6 +168,21 @@ class Evaluation:
         """Each method's (rows,) predictions."""
         columns = {tuple(key.split("/", 1)): column for key, column in self.observed.columns.items()}
         return {method: column for (group, method), column in columns.items() if group == "prediction"}
+
+    def answerers(self) -> Tensor | None:
+        """Per row, the weightiest chart that named the answer itself, or else the weightiest of all.
+
+        These are (rows,) positions among the rule's charts; ``None`` if the rule gives no reasons.
+        """
+        if "speaker/chart" not in self.observed.columns:
+            return None
+        charts, said = (self.observed.columns[f"speaker/{key}"].long() for key in ("chart", "said"))
+        atlas = self.panel.rule.atlas.charts.values()
+        named = torch.tensor([target[0] if len(target) == 1 else -1 for each in atlas for target in each])
+        starts = torch.tensor([0, *map(len, atlas)]).cumsum(0)
+        agrees = named[starts[charts] + said] == self.vote.prediction[:, None]
+        agrees &= self.observed.columns["speaker/weight"] > 0
+        return charts.gather(1, agrees.byte().argmax(1, keepdim=True))[:, 0]
 
     def accuracy(self) -> dict[str, float]:
         """Each method's accuracy on all the rows; empty without labels."""

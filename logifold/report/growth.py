@@ -4,20 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from logifold.report.survey import varied_first
 from logifold.voting.baselines import class_probabilities
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued import Glued
-from logifold.voting.targets import Atlas, flat_target
+from logifold.voting.targets import Atlas, Targets, flat_target
 
-#: On the real pools, a fit on this many rows is within 0.3 points of one on ten times as many.
 FITTED_ROWS = 1000
 SCORED_ROWS = 5000
-#: The charts of one fit, and the most that it takes on in order to cover every class.
-CHARTS, MOST_CHARTS = 16, 64
+#: The charts that a fit hears singly, and the most that it takes on in order to cover every class.
+CHARTS, MOST_CHARTS = 12, 64
 #: Rows times classes. With many classes, fewer rows and charts keep the cost level.
 VALUES = 2**18
+#: In nats. No pooled chart may veto a class by giving it an exact zero.
+FLOOR = 20
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,10 @@ class Gauge:
         order = torch.randperm(n_rows, generator=torch.Generator().manual_seed(0))
         self.rows = order[: min(self.n_fitted + SCORED_ROWS, most)]
         self.n_scored = len(self.rows) - self.n_fitted
-        self.n_charts = max(min(CHARTS, 16 * VALUES // max(len(self.rows) * n_classes, 1)), 4)
+        self.n_charts = max(min(CHARTS, 16 * VALUES // max(len(self.rows) * n_classes, 1)), 8)
         self._on_fitted: dict[str, float] = {}
         self._on_scored: dict[str, float] = {}
+        self._sums: dict[Targets, tuple[set[str], Tensor]] = {}
 
     def measure(self, evidence: Evidence, names: Sequence[str]) -> Standing:
         """The standing of some of the charts. Only newcomers and those that are fitted are read."""
@@ -49,16 +52,37 @@ class Gauge:
                 said = class_probabilities(evidence.atlas, name, evidence.logits[name][self.rows]).argmax(1)
                 self._on_fitted[name] = int((said == labels)[:cut].sum()) / max(cut, 1)
                 self._on_scored[name] = int((said == labels)[cut:].sum()) / max(self.n_scored, 1)
-        best = max(self._on_scored[name] for name in names)
-        chosen = self._committee(evidence.charts(names).atlas)
-        if not chosen or not cut:
+        # Chosen on the rows that the vote is fitted on, so that neither has seen the rows that score it.
+        best = self._on_scored[max(names, key=self._on_fitted.__getitem__)]
+        atlas = evidence.charts(names).atlas
+        if not cut or not (chosen := self._committee(atlas)):
             return Standing(None, best)
-        logits = {name: evidence.logits[name][self.rows] for name in chosen}
-        fitted = {name: values[:cut] for name, values in logits.items()}
+        # Numbered, so that a chart's name cannot clash with that of a pooled one.
+        ballots = [(atlas.charts[name], evidence.logits[name][self.rows]) for name in chosen]
+        for targets in dict.fromkeys(atlas.charts[name] for name in chosen):
+            family = [name for name in names if atlas.charts[name] == targets]
+            if not set(family) <= set(chosen):
+                ballots.append((targets, self._pooled(evidence, targets, family)))
+        voters = Atlas(atlas.classes, {str(place): ballot[0] for place, ballot in enumerate(ballots)})
+        fitted, scored = (
+            {str(place): ballot[1][rows] for place, ballot in enumerate(ballots)}
+            for rows in (slice(cut), slice(cut, None))
+        )
         unmarked = torch.zeros_like(labels[:cut], dtype=torch.bool)
-        rule = Glued().fit(Evidence(evidence.charts(chosen).atlas, fitted, labels[:cut], unmarked))
-        vote = rule.vote({name: values[cut:] for name, values in logits.items()})
+        vote = Glued().fit(Evidence(voters, fitted, labels[:cut], unmarked)).vote(scored)
         return Standing(int((vote.prediction == labels[cut:]).sum()) / self.n_scored, best)
+
+    def _pooled(self, evidence: Evidence, targets: Targets, family: list[str]) -> Tensor:
+        """The (rows, targets) logits of a family pooled into one chart, so that those left out still count."""
+        added, total = self._sums.get(targets, (set(), torch.zeros(())))
+        if not added <= set(family):
+            added, total = set(), torch.zeros(())
+        for name in family:
+            if name not in added:
+                total = total + evidence.logits[name][self.rows].float().log_softmax(1).clamp(min=-FLOOR)
+        self._sums[targets] = set(family), total
+        # The mean would be too faint beside single charts: this keeps independent errors at one chart's size.
+        return total / len(family) ** 0.5
 
     def _committee(self, atlas: Atlas) -> list[str]:
         chosen, unknown = list[str](), set(range(len(atlas.classes)))

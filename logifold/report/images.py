@@ -1,6 +1,7 @@
 """Small PNG files for the page: inputs, and heat maps too large for a table."""
 
 import io
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,11 @@ from torch.nn import functional
 HUES = {"blue": (29, 92, 184), "amber": (224, 146, 22), "red": (200, 50, 50)}
 THUMBNAIL = 96
 OVERVIEW = (500, 1000)
+
+
+def ink(strength: Any) -> Any:
+    """The opacity of a heat map's cell, or of many. Even the weakest differs from an empty one."""
+    return 0.1 + 0.9 * strength
 
 
 def png(pixels: Tensor) -> bytes:
@@ -42,9 +48,9 @@ def thumbnails(inputs: Tensor | None) -> list[bytes] | None:
 def heat_png(strength: Tensor, amber: Tensor) -> bytes:
     """A pixel for each of (rows, columns) strengths: white for NaN, else blue or, under the mask, amber."""
     hues = torch.tensor([HUES["blue"], HUES["amber"]]) / 255
-    ink = (0.1 + 0.9 * strength).nan_to_num()
+    shade = ink(strength).nan_to_num()
     channels = [
-        _shrink((1 - ink * (1 - torch.where(amber, second, first)))[None], *OVERVIEW)
+        _shrink((1 - shade * (1 - torch.where(amber, second, first)))[None], *OVERVIEW)
         for first, second in hues.T
     ]
     return png(torch.cat(channels))

@@ -18,8 +18,8 @@ BATCH, WIDTH = 100, 256
 
 def map_view(evaluation: Evaluation) -> View | None:
     """A sample of the inputs on their first two principal components, if they are images or vectors."""
-    columns, vote = evaluation.observed.columns, evaluation.vote
-    if evaluation.read_inputs is None or "speaker/chart" not in columns or len(vote) < 3:
+    vote = evaluation.vote
+    if evaluation.read_inputs is None or len(vote) < 3 or (answerers := evaluation.answerers()) is None:
         return None
     sample = torch.randperm(len(vote), generator=torch.Generator().manual_seed(0))[:POINTS].sort().values
     parts = []
@@ -33,7 +33,7 @@ def map_view(evaluation: Evaluation) -> View | None:
         return None
     places = torch.cat(parts) if width == 2 else _principal_plane(torch.cat(parts))
     names = list(evaluation.panel.rule.atlas.charts)
-    charts = [names[chart] for chart in columns["speaker/chart"][sample, 0].tolist()]
+    charts = [names[chart] for chart in answerers[sample].tolist()]
     runs = [run for run, _ in Counter(map(run_of, charts)).most_common()]
     rank = {run: place for place, run in enumerate(runs)}
     points: list[Row] = [
@@ -49,9 +49,10 @@ def map_view(evaluation: Evaluation) -> View | None:
         for row, (x, y), chart in zip(sample.tolist(), places.tolist(), charts, strict=True)
     ]
     points.sort(key=lambda point: rank[run_of(point["chart"])])
+    where = "in their own plane" if width == 2 else "on their first two principal components"
     note = (
-        f"{count(len(sample), 'input')} {'in their own plane' if width == 2 else 'on their two principal components'}, "
-        "coloured by the run of the chart that weighs most. A cross is a wrong answer."
+        f"{count(len(sample), 'input')} {where}, coloured by the run of the chart that answers for each. "
+        "A cross is a wrong answer."
     )
     return View("Who answers where", note, points, Plot("map", "x", "y", "run"))
 

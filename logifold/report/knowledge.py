@@ -43,19 +43,15 @@ def atlas_view(atlas: Atlas, survey: Survey) -> View:
     )
     whole = len(charts) == len(names) and len(classes) == len(atlas.classes)
     if not whole:
+        listed = (
+            "every chart" if len(charts) == len(names) else f"the best {len(charts)} charts, of all kinds"
+        )
+        headed = (
+            "every class" if len(classes) == len(atlas.classes) else f"the {len(classes)} hardest classes"
+        )
         note += (
             f" The picture has all {count(len(names), 'chart')}, top to bottom, and all "
-            f"{count(len(atlas.classes), 'class')}. The table has "
-            + (
-                "every chart"
-                if len(charts) == len(names)
-                else f"the best {len(charts)} charts across the kinds"
-            )
-            + (
-                " and every class."
-                if len(classes) == len(atlas.classes)
-                else f" and the {len(classes)} hardest classes."
-            )
+            f"{count(len(atlas.classes), 'class')}. The table has {listed}, and {headed}."
         )
     legend = {"blue": "names the class", "amber": "names a thick target that holds it"}
     grid = Grid(
@@ -76,7 +72,8 @@ def tree_view(panel: Panel, survey: Survey) -> View | None:
     if isinstance(refined, Refined):
         sample = at_most(evidence, max(CHUNK_VALUES // refined.values_per_row(), 400))
         tree, shares = refined.tree, refined.by_level(sample.logits).entered.tolist()
-        note += f"The bar is the share of {count(len(sample.labels), 'validation row')} that the refined vote leads into it."
+        walked = count(len(sample.labels), "validation row")
+        note += f"The bar is the share of {walked} that the refined vote leads into it."
     else:
         try:
             tree = target_tree(
@@ -106,18 +103,19 @@ def tree_view(panel: Panel, survey: Survey) -> View | None:
 
 
 def contributions_view(evaluation: Evaluation, survey: Survey) -> View | None:
-    """Each chart's weight in the vote, and what the vote gains on the rows where it weighs most."""
+    """Each chart's weight in the vote, and what the vote gains on the rows that it answers for."""
     columns, names = evaluation.observed.columns, list(evaluation.panel.rule.atlas.charts)
-    if "speaker/chart" not in columns:
+    if (answerers := evaluation.answerers()) is None:
         return None
-    speakers, n_rows = columns["speaker/chart"].long(), len(evaluation.vote)
+    n_rows = len(answerers)
 
     def total(charts: Tensor, values: Tensor) -> list[float]:
         return torch.bincount(charts.flatten(), values.flatten().double(), len(names)).tolist()
 
-    weight, leads = total(speakers, columns["speaker/weight"]), total(speakers[:, 0], torch.ones(n_rows))
-    right, alone = evaluation.vote.prediction, evaluation.predictions["best_chart"]
-    gain = total(speakers[:, 0], (right == evaluation.labels).int() - (alone == evaluation.labels).int())
+    weight = total(columns["speaker/chart"], columns["speaker/weight"])
+    together, alone = evaluation.vote.prediction, evaluation.predictions["best_chart"]
+    gain = total(answerers, (together == evaluation.labels).int() - (alone == evaluation.labels).int())
+    leads = total(answerers, torch.ones(n_rows))
     rows: list[Row] = [
         {
             "chart": names[chart],
@@ -129,15 +127,15 @@ def contributions_view(evaluation: Evaluation, survey: Survey) -> View | None:
         for chart in sorted(range(len(names)), key=lambda chart: -weight[chart])[:MOST_ROWS]
     ]
     note = (
-        "A chart answers for the rows on which it weighs most. Its gain is how many more of those the vote "
-        "gets right than the best chart does."
+        "Of the charts that name the vote's answer, the weightiest answers for the row. Its gain is how many "
+        "more of its rows the vote gets right than the best chart does."
     )
     if len(names) > SPEAKERS:
         note += f" Weight counts the {SPEAKERS} weightiest charts on each row."
     table = [
         Column("chart", "Chart"),
         Column("weight", "Weight", "bar"),
-        Column("answers", "Answers for", "percent"),
+        Column("answers", "Answers for", "share"),
         Column("gain", "Gain", "signed"),
     ]
     return View("What each chart contributes", note, rows, Table(table))

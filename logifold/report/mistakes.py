@@ -44,14 +44,16 @@ def confusion_view(evaluation: Evaluation) -> View:
         note += (
             f" The {count(int((~vote.accepted).sum()), 'row')} not accepted count as neither right nor wrong."
         )
-    worst = max((counts[label][answer] for label in shown for answer in shown if answer != label), default=0)
+    # One stray row among many should not be drawn as an alarm.
+    errors = (counts[label][answer] for label in shown for answer in shown if answer != label)
+    worst = max([0.1 * len(vote) / len(names), *errors])
 
     def cell(label: int, answer: int) -> Cell | None:
         if not (size := counts[label][answer]):
             return None
         if answer in (label, abstained):
             return Cell(str(size), size / sum(counts[label].values()), "blue" if answer == label else "amber")
-        return Cell(str(size), 0.9 * min(size / max(worst, 1), 1), "red")
+        return Cell(str(size), 0.9 * min(size / worst, 1), "red")
 
     cells = [[cell(label, answer) for answer in headings] for label in shown]
     legend = {"blue": "right", "red": "wrong"} | ({"amber": "not accepted"} if abstained in headings else {})
@@ -90,7 +92,7 @@ def gallery_view(evaluation: Evaluation) -> View | None:
     )
     note = f"{', then '.join(parts).capitalize()}."
     if "speaker/chart" in evaluation.observed.columns:
-        note += " Under each are the charts that weighed most, and what they said."
+        note += " Under each are the charts that weighed most, what they said and how certain they were."
     return View("Inputs to look at", note, rows, Gallery())
 
 
@@ -106,7 +108,5 @@ def _reasons(evaluation: Evaluation, row: int) -> list[str]:
         if weight >= 0.005 or not reasons:
             target = [atlas.classes[position] for position in atlas.charts[names[chart]][said]]
             words = target[0] if len(target) == 1 else f"one of {some(target, 2)}"
-            reasons.append(
-                f"{names[chart]}: {words}, {percent(certainty, 0)} certain, weight {percent(weight, 0)}"
-            )
+            reasons.append(f"{names[chart]}: {words} ({percent(certainty, 0)}), weight {percent(weight, 0)}")
     return reasons

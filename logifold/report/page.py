@@ -7,18 +7,18 @@ from logifold import __version__
 from logifold.report.comparison import method_name, verdict
 from logifold.report.evaluation import Evaluation
 from logifold.report.plots import plot_html
-from logifold.report.tables import gallery_html, grid_html, table_html
+from logifold.report.tables import NARROW_GRID, gallery_html, grid_html, table_html
 from logifold.report.view import Grid, Plot, Table, View, count, percent
 
 SECTIONS = {
     "Does the vote help?": ("answers", "methods", "levels"),
     "Can it be trusted?": ("coverage", "reliability"),
-    "Which chart is good where?": ("atlas", "contributions", "tree", "map"),
+    "Which chart is good where?": ("atlas", "contributions", "map", "tree"),
     "How did it grow?": ("growth", "lineage"),
     "Where does it fail?": ("confusion", "gallery"),
 }
-#: A heat map with more columns takes the whole width of the page.
-NARROW_GRID = 12
+#: A heat map with more rows would leave its neighbour mostly empty.
+SHORT_GRID = 20
 
 
 def card(view: View, key: str = "") -> str:
@@ -29,7 +29,8 @@ def card(view: View, key: str = "") -> str:
         case Plot():
             picture, wide = plot_html(view.picture, view.rows, view.title), False
         case Grid():
-            picture, wide = grid_html(view.picture), len(view.picture.column_names) > NARROW_GRID
+            picture = grid_html(view.picture)
+            wide = len(view.picture.column_names) > NARROW_GRID or len(view.picture.row_names) > SHORT_GRID
         case _:
             picture, wide = gallery_html(view.rows), True
     return (
@@ -63,8 +64,8 @@ def body(evaluation: Evaluation) -> str:
     """The summary, then the views under the questions that they answer."""
     views, panel = evaluation.views(), evaluation.panel
     lead = verdict(evaluation) or (
-        "These rows have no labels, so their accuracy is not known. The views that need labels are drawn from "
-        "validation rows, on which the vote was fitted, so they flatter it."
+        "These rows have no labels, so their accuracy is not known. The views that need labels are drawn "
+        "from validation rows, on which the vote was fitted, so they flatter it."
     )
     promise = panel.rule.summary().get("promise")
     sections = "".join(
@@ -75,7 +76,7 @@ def body(evaluation: Evaluation) -> str:
     return (
         f'<header><div class="brand">logifold report</div><h1>{_title(evaluation)}</h1>'
         f'<p class="facts">Fitted on {count(len(panel.evidence.labels), "validation row")}, and asked about '
-        f"{count(len(evaluation.vote), 'row')}. A chart is one classifier.</p>"
+        f"{count(len(evaluation.vote), 'row')}. Each chart is one classifier.</p>"
         f'<p class="verdict">{escape(lead)}</p><div class="tiles">{_tiles(evaluation)}</div>'
         + (f'<p class="promise">{escape(promise["message"])}</p>' if promise else "")
         + f"</header>{sections}<footer>logifold {__version__}. The refined vote is that of Jung and Lau, "

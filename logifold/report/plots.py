@@ -49,7 +49,9 @@ def _scales(plot: Plot, rows: list[Row]) -> tuple[Scale, Scale]:
         return x, y
     if plot.kind == "reliability":
         return Scale.around(0, 1, 0.2), Scale.around(0, 1, 0.2)
-    x = Scale.around(0, max(xs), 1) if plot.kind == "steps" else Scale.around(0, 1, 0.2)
+    x = Scale.around(0, 1, 0.2)
+    if plot.kind == "steps":
+        x = Scale(0, max(xs), [tick for tick in Scale.around(0, max(xs), 1).ticks if tick <= max(xs)])
     return x, Scale.around(min(ys), max(ys), 0.001, ceiling=1)
 
 
@@ -88,7 +90,7 @@ def _series(plot: Plot, rows: list[Row], x: Scale, y: Scale) -> list[str]:
         if plot.kind == "map" and row["wrong"]:
             parts.append(f'<svg x="{across}%" y="{100 - up:.2f}%"><path d="M-3.5-3.5l7 7m0-7l-7 7"/></svg>')
         elif plot.kind == "map":
-            parts.append(_dot("faint", across, up, 2.8, row["answer"]))
+            parts.append(_dot("faint", across, up, 3.3, row["answer"]))
         elif plot.kind != "curve" or len(rows) == 1:
             if "low" in row:
                 parts.append(_line("whisker", across, y(row["low"]), across, y(row["high"])))
@@ -118,6 +120,6 @@ def plot_html(plot: Plot, rows: list[Row], title: str) -> str:
         )
     return (
         f'<div class="plot {plot.kind}"><div class="axis">{plot.y_label}</div><div class="frame">'
-        f'<svg width="100%" height="100%" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg></div>'
-        f'<div class="axis across">{plot.x_label}</div></div><ul class="legend">{"".join(keys)}</ul>'
+        f'<svg width="100%" height="100%" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
+        f'</div><div class="axis across">{plot.x_label}</div></div><ul class="legend">{"".join(keys)}</ul>'
     )

@@ -47,5 +47,6 @@ def result_files(evaluation: Evaluation, rows: Sequence[object] | None = None) -
     return {
         "predictions.csv": predictions_csv(evaluation.vote, rows),
         "report.json": json.dumps(evaluation.report(), indent=1, ensure_ascii=False).encode(),
-        "report.html": evaluation.html().encode(),
+        # An id may be a file's name that is not valid UTF-8.
+        "report.html": evaluation.html().encode(errors="replace"),
     }

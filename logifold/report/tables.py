@@ -3,15 +3,19 @@
 import base64
 from html import escape
 
+from logifold.report.images import ink
 from logifold.report.view import Cell, Column, Grid, Row, Table, count, percent, points
 
 #: A longer name loses its middle in a heat map's margin, and is whole in the tooltip.
 LONGEST = 28
 DEEPEST = 6
+#: A heat map with more columns fits neither half of a wide page nor a phone.
+NARROW_GRID = 11
 
 
 def _image(png: bytes, style: str, description: str) -> str:
-    return f'<img class="{style}" alt="{description}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+    data = base64.b64encode(png).decode()
+    return f'<img class="{style}" alt="{description}" src="data:image/png;base64,{data}">'
 
 
 def _difference(row: Row, rows: list[Row]) -> str:
@@ -37,23 +41,24 @@ def _difference(row: Row, rows: list[Row]) -> str:
 
 
 def _value(column: Column, row: Row, rows: list[Row]) -> str:
-    if column.key not in row:
-        return ""
     value = row[column.key]
     match column.kind:
         case "difference":
             return _difference(row, rows)
         case "bar":
             width = 100 * value / (max(other[column.key] for other in rows) or 1)
-            bar = f'<rect class="track" width="100%" height="8" rx="2"/><rect width="{width:.1f}%" height="8" rx="2"/>'
+            bar = '<rect class="track" width="100%" height="8" rx="2"/>'
+            bar += f'<rect width="{width:.1f}%" height="8" rx="2"/>'
             return f'<div class="measure"><span>{percent(value, 1)}</span><svg height="8">{bar}</svg></div>'
         case "percent":
             return percent(value)
+        case "share":
+            return percent(value, 1)
         case "count":
             return f"{value:,}"
         case "signed":
             return f"{value:+,}".replace("-", "\N{MINUS SIGN}") if value else "0"
-        case "level" if not isinstance(value, str):
+        case "level":
             return f"{value:.4f}"
     remark = row.get(column.remark or "")
     text = escape(value) + (f"<small>{escape(remark)}</small>" if remark else "")
@@ -79,9 +84,12 @@ def table_html(table: Table, rows: list[Row]) -> str:
     head = "".join(f'<th class="{column.kind}">{escape(column.heading)}</th>' for column in table.columns)
     start = f'<table class="rows"><thead><tr>{head}</tr></thead><tbody>'
     shown = len(rows) if len(rows) <= table.shown + 2 else table.shown
-    html = f"{start}{lines(rows[:shown])}</tbody><tfoot>{lines(table.footer)}</tfoot></table>"
+    html = f"{start}{lines(rows[:shown])}</tbody></table>"
+    for name, accuracy in table.footer.items():
+        html += f'<div class="under"><span>{escape(name)}</span><b>{percent(accuracy)}</b></div>'
     if rest := rows[shown:]:
-        html += f"<details><summary>{count(len(rest), 'more row')}</summary>{start}{lines(rest)}</tbody></table></details>"
+        html += f"<details><summary>{count(len(rest), 'more row')}</summary>"
+        html += f"{start}{lines(rest)}</tbody></table></details>"
     return html
 
 
@@ -95,8 +103,19 @@ def _margin(name: str) -> str:
 def _cell(cell: Cell | None) -> str:
     if cell is None:
         return "<td></td>"
-    dark = " dark" if cell.strength > 0.62 and cell.hue != "amber" else ""
-    return f'<td class="{cell.hue}{dark}" style="--ink:{0.1 + 0.9 * cell.strength:.2f}">{cell.text}</td>'
+    dark = " dark" if cell.strength > 0.76 and cell.hue != "amber" else ""
+    return f'<td class="{cell.hue}{dark}" style="--ink:{ink(cell.strength):.2f}">{cell.text}</td>'
+
+
+def _miniature(grid: Grid) -> str:
+    """The whole of a wide heat map without its text, which only a narrow screen shows."""
+    squares = "".join(
+        f'<rect class="{cell.hue}" x="{x}" y="{y}" width="1" height="1" opacity="{ink(cell.strength):.2f}"/>'
+        for y, cells in enumerate(grid.cells)
+        for x, cell in enumerate(cells)
+        if cell
+    )
+    return f'<svg viewBox="0 0 {len(grid.column_names)} {len(grid.row_names)}">{squares}</svg>'
 
 
 def grid_html(grid: Grid) -> str:
@@ -108,8 +127,13 @@ def grid_html(grid: Grid) -> str:
         for name, cells in zip(grid.row_names, grid.cells, strict=True)
     )
     keys = "".join(f'<li><i class="key {hue}"></i>{meaning}</li>' for hue, meaning in grid.legend.items())
+    above = _image(grid.overview, "overview", "Every chart against every class") if grid.overview else ""
+    if len(grid.column_names) > NARROW_GRID:
+        above += (
+            f'<div class="miniature">{"" if above else _miniature(grid)}The table scrolls sideways.</div>'
+        )
     return (
-        (_image(grid.overview, "overview", "Every chart against every class") if grid.overview else "")
+        above
         + f'<div class="scroll" tabindex="0"><table class="grid{"" if upright else " turned"}">'
         + f"<thead><tr><td>{grid.corner}</td>{head}</tr></thead><tbody>{lines}</tbody></table></div>"
         + (keys and f'<ul class="legend">{keys}</ul>')
@@ -125,9 +149,10 @@ def gallery_html(rows: list[Row]) -> str:
         label = "" if row["label"] is None else f"<div>labelled <b>{escape(row['label'])}</b></div>"
         named = "" if row["id"] is None else f", {escape(row['id'])}"
         reasons = "".join(f"<li>{escape(line)}</li>" for line in row["reasons"].splitlines())
+        image = _image(row["image"], "input", "The input") if "image" in row else ""
         cards.append(
-            f'<article><div class="case">{_image(row["image"], "input", "The input") if "image" in row else ""}'
-            f'<div><small>row {row["row"]}{named} {tag}</small><div>said <b class="{tone}">{escape(row["answer"])}'
-            f"</b> at {percent(row['confidence'], 1)}</div>{label}</div></div><ul>{reasons}</ul></article>"
+            f'<article><div class="case">{image}<div><small>row {row["row"]}{named} {tag}</small>'
+            f'<div>said <b class="{tone}">{escape(row["answer"])}</b> at {percent(row["confidence"], 1)}'
+            f"</div>{label}</div></div><ul>{reasons}</ul></article>"
         )
     return f'<div class="gallery">{"".join(cards)}</div>'

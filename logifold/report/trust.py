@@ -18,7 +18,7 @@ MOST_CLASSES = 200
 
 
 def _contenders(evaluation: Evaluation) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """The vote and then the best charts: a name, (rows,) confidences, and the (rows,) mask of right answers."""
+    """The vote, then the best charts: a name, (rows,) confidences and the (rows,) mask of right answers."""
     vote, columns = evaluation.vote, evaluation.observed.columns
     own = method_name(evaluation.panel.rule.name)
     yield own, vote.confidence, vote.prediction == evaluation.labels
@@ -92,12 +92,12 @@ def answers_view(evaluation: Evaluation, validation: Evaluation) -> View:
     columns = [
         Column("class", "Answer"),
         Column("share", "Share", "bar"),
-        Column("validation_share", "On validation", "percent"),
-        Column("confidence", "Confidence", "percent"),
+        Column("validation_share", "Validation share", "share"),
+        Column("confidence", "Confidence", "share"),
     ]
+    here, there = (percent(float(each.vote.confidence.mean()), 1) for each in (evaluation, validation))
     note = (
-        f"The mean confidence on these {count(len(vote), 'row')} is {percent(float(vote.confidence.mean()), 1)}, "
-        f"against {percent(float(validation.vote.confidence.mean()), 1)} on validation. A large change in it or "
-        "in the shares suggests that these inputs differ from the validation set."
+        f"The mean confidence on these {count(len(vote), 'row')} is {here}, against {there} on validation. A "
+        "large change in it or in the shares suggests that these inputs differ from the validation set."
     )
     return View("The answers", note, rows, Table(columns))

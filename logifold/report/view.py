@@ -60,7 +60,7 @@ class Column:
 
     key: str
     heading: str
-    kind: Literal["name", "level", "count", "signed", "percent", "bar", "difference"] = "name"
+    kind: Literal["name", "level", "count", "signed", "percent", "share", "bar", "difference"] = "name"
     remark: str | None = None
 
 
@@ -71,13 +71,13 @@ class Table:
     Attributes:
         shown: How many rows stand open. The others are folded away.
         stress: The position of a row to set in bold.
-        footer: Rows that stand under the others for comparison.
+        footer: Accuracies by name, which stand under the rows for comparison.
     """
 
     columns: list[Column]
     shown: int = 12
     stress: int | None = None
-    footer: list[Row] = field(default_factory=list)
+    footer: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,8 @@ class Plot:
     """The rows' ``y`` against their ``x``, in one colour for each value of ``by``.
 
     Attributes:
-        kind: ``curve`` and ``reliability`` join fractions; the second adds the diagonal, and the rows' ``low``
-            and ``high``. ``steps`` has counts for ``x``. A ``map`` has dots and no scale, and crosses
+        kind: ``curve`` and ``reliability`` join fractions; the second adds the diagonal, and the rows'
+            ``low`` and ``high``. ``steps`` has counts for ``x``. A ``map`` has dots and no scale, and crosses
             the rows that are ``wrong``.
     """
 

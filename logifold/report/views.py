@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from logifold.report.comparison import levels_view, methods_view
 from logifold.report.evaluation import Evaluation
-from logifold.report.history import growth_view, lineage_view
+from logifold.report.history import growth_view, lineage_view, with_ancestors
 from logifold.report.input_map import map_view
 from logifold.report.knowledge import atlas_view, contributions_view, tree_view
 from logifold.report.mistakes import confusion_view, gallery_view
@@ -26,6 +26,9 @@ def make_views(evaluation: Evaluation) -> dict[str, View]:
         sample = at_most(panel.evidence, min(max(room, STAND_INS[0]), STAND_INS[1]))
         labelled = Evaluation(panel, panel.observe(sample.logits), sample.labels)
     survey = Survey.of(panel.evidence)
+    society, voters = evaluation.society, panel.evidence.atlas.charts
+    family = panel.evidence if society is None else with_ancestors(society, voters)
+    accuracy = {name: survey.accuracy.get(name) or family.accuracy(name) for name in family.atlas.charts}
     scored = {
         "methods": methods_view(labelled),
         "levels": levels_view(labelled),
@@ -44,8 +47,8 @@ def make_views(evaluation: Evaluation) -> dict[str, View]:
         "atlas": atlas_view(panel.evidence.atlas, survey),
         "tree": tree_view(panel, survey),
         "map": map_view(evaluation),
-        "growth": growth_view(panel.evidence),
-        "lineage": lineage_view(evaluation.members, survey),
+        "growth": growth_view(family, voters),
+        "lineage": None if society is None else lineage_view(society.members, accuracy, voters),
         "gallery": gallery_view(evaluation),
     }
     return {key: view for key, view in views.items() if view is not None}

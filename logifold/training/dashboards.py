@@ -32,16 +32,19 @@ class _Inputs:
     def __call__(self, rows: Tensor) -> Tensor | None:
         # A data set may augment at random, which must not shift the caller's seeded stream.
         with torch.random.fork_rng(devices=[]):
-            batch = self.loader.collate_fn([self.loader.dataset[row] for row in rows.tolist()])
-        tensors = tensors_in(labelled(batch, self.unpack)[0])
-        return tensors[0].detach().cpu() if len(tensors) == 1 and len(tensors[0]) == len(rows) else None
+            # One at a time, since rows that the loader never puts together may not stack.
+            batches = [self.loader.collate_fn([self.loader.dataset[row]]) for row in rows.tolist()]
+        found = [tensors_in(labelled(batch, self.unpack)[0]) for batch in batches]
+        if any(len(own) != 1 or own[0].shape != (1, *found[0][0].shape[1:]) for own in found):
+            return None
+        return torch.cat([own[0] for own in found]).detach().cpu()
 
 
 def log_views(module: "LogifoldModule", stage: str) -> None:
     """Called on every rank once ``module.evaluation`` is set. Only a W&B logger makes it cost anything."""
     evaluation, trainer = module.evaluation, module.trainer
     assert evaluation is not None
-    evaluation.members = module._voters
+    evaluation.society = module.society
     (loader,) = each_loader(trainer.test_dataloaders if stage == "test" else trainer.val_dataloaders)
     # The evaluation's rows are the data set's own only after a whole pass in a known order.
     if planned_rows(loader) is not None and len(loader.dataset) == len(evaluation.vote):
