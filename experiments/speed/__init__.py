@@ -1,0 +1,1 @@
+"""Benchmarks of speed and memory. docs/speed.md gives their results."""
