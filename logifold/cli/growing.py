@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from logifold.cli.charts import Plan, TrainingData, check_class_names
@@ -38,6 +39,21 @@ OPERATIONS = {
 _REQUIRED = {"filter": "targets", "committee": "name"} | dict.fromkeys(
     ("marry", "activate", "deactivate", "remove"), "members"
 )
+
+
+@dataclass
+class GrowingSettings(TrainerSettings):
+    """What the commands that grow a society share."""
+
+    #: The folder of the logs.
+    out: str = "results"
+    #: Always glued: give another rule to `logifold evaluate`.
+    rule: str = "glued"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rule != "glued":
+            raise LogifoldError("Growing a society takes no `rule`. Give it to `logifold evaluate`.")
 
 
 @dataclass
@@ -165,17 +181,18 @@ def take_steps(
     """Take a config's steps in order, leaving out those that an earlier run has finished."""
     from logifold.society.files import fingerprint
 
-    key = ""
+    if not steps:
+        return
+    key, agree = "", _training(Step(), data, settings, False)._on_rank_zero
     for step in steps:
         # A step is the same one only after the same steps.
         key = fingerprint([key, step.operation, {**asdict(step), "seed": settings.seed}])
         if key in society._store.read_note("finished"):
             continue
-        agree = _training(Step(), data, settings, False)._on_rank_zero
         if "training" in OPERATIONS[step.operation]:
             train_step(step, society, data, settings)
         else:
-            agree(lambda: choose_step(step, society))  # noqa: B023
+            agree(partial(choose_step, step, society))
 
         def finish(key: str = key, step: Step = step) -> None:
             with society._store.editing("finished") as finished:

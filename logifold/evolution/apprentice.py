@@ -88,7 +88,9 @@ class Apprentice(Chart):
         return self.source.on_before_batch_transfer(batch, dataloader_idx)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        return (self.source or super()).transfer_batch_to_device(batch, device, dataloader_idx)
+        if self.source is None:
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        return self.source.transfer_batch_to_device(batch, device, dataloader_idx)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return batch if self.source is None else self.source.on_after_batch_transfer(batch, dataloader_idx)

@@ -1,8 +1,10 @@
 """The loop that grows a society: plan, train, judge, prune, and write it down."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -13,7 +15,7 @@ from logifold.errors import LogifoldError, listing
 from logifold.evolution.checks import check_budget
 from logifold.evolution.judging import Trial, has_cover, helps, idle_charts
 from logifold.evolution.migration import migrate
-from logifold.evolution.parents import Child, choose_parent, inherited_recipe
+from logifold.evolution.parents import Child, choose_parent, founder, inherited_recipe
 from logifold.evolution.specialists import specialize
 from logifold.evolution.strategy import Move, Situation, choose_move
 from logifold.evolution.training import Training
@@ -59,8 +61,7 @@ def evolve(
     check_budget(minutes, epochs)
     run = _Evolution(society, training, check_name(name, "run"), minutes, epochs)
     while plan := run.plan():
-        child = run.carry_out(plan)
-        training._on_rank_zero(lambda: say(run.conclude(plan, child)) and None)  # noqa: B023
+        training._on_rank_zero(partial(run.conclude, plan, run.carry_out(plan), say))
     return training._on_rank_zero(lambda: run.journal["generations"])
 
 
@@ -72,14 +73,16 @@ class _Evolution:
     ) -> None:
         self.society, self.training, self.name = society, training, name
         self._clock, self.timed = time.monotonic(), minutes is not None
-        self.unit, self.budget = ("epochs", epochs or 0) if minutes is None else ("seconds", 60 * minutes)
+        self.unit = "seconds" if self.timed else "epochs"
+        self.budget: float = (epochs or 0) if minutes is None else 60 * minutes
         self.labels = training._read_labels(society)
         self._pace: dict[str, float] = {}
 
     @property
     def journal(self) -> dict[str, Any]:
-        empty = {"generations": [], "plan": None, "seconds": 0.0, "epochs": 0.0, "finished": None}
-        return self.society._store.read_note("evolution").get(self.name, empty)
+        return self.society._store.read_note("evolution").get(
+            self.name, {"generations": [], "plan": None, "seconds": 0.0, "epochs": 0.0, "finished": None}
+        )
 
     def _write(self, **changes: Any) -> None:
         journal = self.journal | changes
@@ -101,7 +104,10 @@ class _Evolution:
         if self.timed:
             answering = _ANSWERING * len(self.training._val.dataset) / len(self.labels)
             passes -= (time.monotonic() - self._clock) / pace + answering
-        situation = Situation(evidence, leader, self.labels, passes, self.timed, journal["generations"])
+        length = founder(self.society, leader).lineage.cost.get("epochs") or math.inf
+        situation = Situation(
+            evidence, leader, self.labels, passes, length, self.timed, journal["generations"]
+        )
         if passes <= 0 or (move := choose_move(situation)) is None:
             self._write(finished=[self.unit, self.budget])
             return None
@@ -133,7 +139,7 @@ class _Evolution:
         except DivergedError:
             return None
 
-    def conclude(self, plan: dict[str, Any], child: Member | None) -> str:
+    def conclude(self, plan: dict[str, Any], child: Member | None, say: Callable[[str], object]) -> None:
         """Keep or deactivate the child, prune, and close the generation. Doing it twice changes nothing."""
         journal, move, members = self.journal, Move(**plan["move"]), self.society.members
         record: dict[str, Any] = {key: plan[key] for key in ("number", "child", "move")}
@@ -156,7 +162,7 @@ class _Evolution:
         totals = {key: journal[key] + value for key, value in cost.items()}
         self._write(generations=[*journal["generations"], record], plan=None, finished=None, **totals)
         self._clock = time.monotonic()
-        return text
+        say(text)
 
     def _judge(self, record: dict[str, Any], among: list[str], child: Member) -> str:
         evidence = self.society.evidence([*among, child.name]).for_choosing()

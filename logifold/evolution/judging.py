@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,7 +74,7 @@ def idle_charts(evidence: Evidence, spared: Collection[str]) -> list[str]:
     """The charts to which the glued vote gives no weight, worst first, as far as they can be done without."""
     atlas, voters = evidence.atlas, Glued().fit(evidence).voters
     left = set(atlas.charts)
-    idle = []
+    idle: list[str] = []
     for name in sorted(left - {*voters, *spared}, key=lambda name: (evidence.accuracy(name), name)):
         others = left - {name}
         # The refined vote needs a full chart.
@@ -87,10 +88,10 @@ def confused_group(
     trial: Trial, labels: Tensor, allowed: Collection[int], tried: Collection[frozenset[int]]
 ) -> list[int]:
     """The classes that the vote mistakes or doubts most between them, in a group that was not tried yet."""
-    links = Counter[frozenset[int]]()
+    links: Any = Counter()
     for label, rival, doubt in zip(labels.tolist(), trial.rival.tolist(), trial.doubt.tolist(), strict=True):
         if label in allowed and rival in allowed:
-            links[frozenset((label, rival))] += doubt  # type: ignore[assignment]
+            links[frozenset((label, rival))] += doubt
     for group, strength in links.most_common():
         while len(group) < min(LARGEST_GROUP, len(allowed) // 2):
             pull = Counter[int]()

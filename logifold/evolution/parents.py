@@ -32,15 +32,21 @@ def choose_parent(society: Society, name: str | None) -> Member:
     return members[max(reversed(able), key=lambda name: overall_accuracy(evidence, name))]
 
 
-def inherited_recipe(society: Society, member: Member) -> Recipe:
-    """The recipe that trained the member's line from fresh weights, if it was recorded."""
-    members, seen = society.members, set()
-    while member.lineage.parents and member.lineage.parents[0] in members.keys() - seen:
-        seen.add(member.name)
-        if member.lineage.operation == "clone":
+def founder(society: Society, member: Member) -> Member:
+    """The nearest of the member and its first parents that was trained from fresh weights."""
+    members = society.members
+    while member.lineage.parents and member.lineage.operation != "clone":
+        parent = members.get(member.lineage.parents[0])
+        # A later member may have taken the name of a parent that was removed.
+        if parent is None or parent.number >= member.number:
             break
-        member = members[member.lineage.parents[0]]
-    recorded = member.lineage.settings.get("recipe") or {}
+        member = parent
+    return member
+
+
+def inherited_recipe(society: Society, member: Member) -> Recipe:
+    """The recipe of the member's `founder`, if it was recorded."""
+    recorded = founder(society, member).lineage.settings.get("recipe") or {}
     return Recipe(**{field.name: recorded[field.name] for field in fields(Recipe) if field.name in recorded})
 
 

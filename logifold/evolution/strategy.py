@@ -61,6 +61,7 @@ class Situation:
         leader: The best of them that can be trained.
         labels: (rows,) the classes of the training rows.
         passes: The leader's passes over all the training rows that the budget still pays for.
+        recipe_epochs: The length of the run that the leader's recipe was chosen for, or infinity.
         timed: Whether the budget is time. A budget of epochs would make width free.
         history: The earlier generations' records.
     """
@@ -69,6 +70,7 @@ class Situation:
     leader: Member
     labels: Tensor
     passes: float
+    recipe_epochs: float
     timed: bool
     history: Sequence[dict[str, Any]]
 
@@ -100,6 +102,11 @@ def unknown_classes(evidence: Evidence) -> list[Any]:
     return [name for position, name in enumerate(evidence.atlas.classes) if position not in named]
 
 
+def _rate(situation: Situation, epochs: float) -> float:
+    """A run that is longer than the one its recipe was chosen for wants somewhat lower rates."""
+    return round(min(1, situation.recipe_epochs / min(epochs, LONGEST)) ** 0.25, 2)
+
+
 def _train(situation: Situation) -> Move | None:
     leader, passes = situation.leader, LONG_SHARE * situation.passes
     epochs = LONGEST if situation.timed else min(LONGEST, max(1, int(passes)))
@@ -114,8 +121,9 @@ def _train(situation: Situation) -> Move | None:
     failed = any(r["move"]["operation"] == "widen" and not r["kept"] for r in situation.history)
     reason = f"the budget pays for {situation.passes:.0f} more of its epochs"
     if situation.timed and grows_throughout(leader) and factor >= LEAST_WIDENING and not failed:
-        return Move("train", "widen", leader.name, reason, epochs, passes, options={"factor": factor})
-    return Move("train", "fine_tune", leader.name, reason, epochs, passes)
+        rate = _rate(situation, passes / factor**2)
+        return Move("train", "widen", leader.name, reason, epochs, passes, rate, {"factor": factor})
+    return Move("train", "fine_tune", leader.name, reason, epochs, passes, _rate(situation, passes))
 
 
 def _clone(situation: Situation) -> Move | None:
@@ -123,7 +131,8 @@ def _clone(situation: Situation) -> Move | None:
     if passes < 2 * SHORTEST:
         return None
     reason = "fresh weights make other mistakes"
-    return Move("clone", "clone", situation.leader.name, reason, min(LONGEST, int(passes)), passes)
+    epochs = min(LONGEST, int(passes))
+    return Move("clone", "clone", situation.leader.name, reason, epochs, passes, _rate(situation, epochs))
 
 
 def _specialize(situation: Situation) -> Move | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -135,11 +136,17 @@ class Training:
 
     def _on_rank_zero(self, action: Callable[[], T]) -> T:
         """Act once, however many ranks there are, and give all of them the result."""
+        # Rank 0 must not write what another rank is still reading.
+        self._ranks.strategy.barrier()
+        return on_rank_zero(self._ranks, action)
+
+    @cached_property
+    def _ranks(self) -> Trainer:
         trainer = self._trainer()
         if trainer.world_size > 1:
             # The other ranks exist only after a Trainer has run something.
             trainer.test(_Idle(), DataLoader([0]), verbose=False)  # type: ignore[arg-type]
-        return on_rank_zero(trainer, action)
+        return trainer
 
 
 class _Idle(LightningModule):

@@ -149,11 +149,16 @@ class Upbringing:
         seconds = max(time.monotonic() - self._start, module.seconds)
         settings = self.settings | ({"recipe": asdict(self.recipe), "rows": len(rows)} if self.epochs else {})
         cost = {"seconds": round(seconds, 3), "epochs": round(epochs, 2)}
+        # Preprocessing that could not be stored is found under the run's name.
+        custom = child.member.transform == CUSTOM
+        run = child.member.run if custom else self.name.rpartition("/")[0] or self.name
         member = replace(
             child.member,
             name=self.name,
             # Preprocessing that could not be stored is found under the run's name.
-            run=child.member.run if child.member.transform == CUSTOM else self.name,
+            run=child.member.run
+            if child.member.transform == CUSTOM
+            else self.name.rpartition("/")[0] or self.name,
             lineage=Lineage(self.operation, [parent.name for parent in parents], settings, cost),
             run_id=self.key,
             epoch=best.get("epoch"),

@@ -6,17 +6,14 @@ budget to go on. The test rows are not used; `logifold evaluate` reports on them
 from dataclasses import dataclass, field
 from typing import Any
 
-from logifold.cli.growing import Step, check_step, train_step
-from logifold.cli.trainers import TrainerSettings
+from logifold.cli.growing import GrowingSettings, Step, check_step, train_step
 from logifold.data.settings import DataSettings
 
 ARGUMENTS = ("SOCIETY",)
 
 
 @dataclass
-class Settings(TrainerSettings):
-    #: The folder of the logs.
-    out: str = "results"
+class Settings(GrowingSettings):
     #: The budget on the clock.
     minutes: float | None = None
     #: Or the budget in passes over the training rows.

@@ -6,9 +6,16 @@ classes and validation rows that `data` has beyond the society's."""
 
 from dataclasses import dataclass, field, fields
 
-from logifold.cli.growing import OPERATIONS, Options, Step, check_step, choose_step, train_step
+from logifold.cli.growing import (
+    OPERATIONS,
+    GrowingSettings,
+    Options,
+    Step,
+    check_step,
+    choose_step,
+    train_step,
+)
 from logifold.cli.settings import read_settings
-from logifold.cli.trainers import TrainerSettings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError, listing, suggestion
 
@@ -16,9 +23,7 @@ ARGUMENTS = ("SOCIETY", "OPERATION")
 
 
 @dataclass
-class Settings(Options, TrainerSettings):
-    #: The folder of the logs.
-    out: str = "results"
+class Settings(Options, GrowingSettings):
     data: DataSettings = field(default_factory=DataSettings)
 
 

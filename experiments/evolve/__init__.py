@@ -1,0 +1,1 @@
+"""What `logifold evolve` buys beside two controls, and learning a new class. See docs/growing.md."""

@@ -1,0 +1,113 @@
+"""Test the societies that experiments/evolve/run.sh grew: python -m experiments.evolve RUNS OUT."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from scipy.stats import binomtest
+from torch import Tensor
+
+from logifold import Society
+from logifold.data.images import ImageData
+from logifold.data.load import load_data
+from logifold.data.settings import DataSettings, Part
+from logifold.society.files import fingerprint
+from logifold.society.networks import Networks
+from logifold.society.tensors import contents
+from logifold.voting.baselines import average, best_chart
+
+
+class Outputs:
+    """Members' logits on the test rows of CIFAR-10 and then CIFAR-100. Equal weights are run once."""
+
+    def __init__(self, data: ImageData, cache: Path) -> None:
+        self.batches = [images for images, _ in data.test_dataloader()]
+        self.cache = cache
+        cache.mkdir(parents=True, exist_ok=True)
+
+    def __call__(self, society: Society, names: list[str], rows: Tensor | slice) -> dict[str, Tensor]:
+        outputs = {}
+        for name in names:
+            member = society.members[name]
+            path = self.cache / f"{fingerprint([member.network, contents(member.weights or {})])}.pt"
+            if not path.exists():
+                torch.save(Networks(society).logits(member, self.batches), path)
+            outputs[name] = torch.load(path, weights_only=True)[rows]
+        return outputs
+
+
+def compare(right: Tensor, evolved: Tensor) -> dict[str, float]:
+    """The accuracy of a (rows,) mask, and McNemar's exact test of its difference from the evolved vote."""
+    wins, losses = int((evolved & ~right).sum()), int((right & ~evolved).sum())
+    p_value = binomtest(wins, wins + losses).pvalue if wins + losses else 1.0
+    return {"accuracy": int(right.sum()) / len(right), "p_value_against_evolved": round(float(p_value), 4)}
+
+
+def main() -> None:
+    """Write ``report.json``, and print it."""
+    parser = argparse.ArgumentParser("python -m experiments.evolve", description=__doc__)
+    parser.add_argument("runs", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--hardware", default=f"{os.cpu_count()} CPU cores")
+    settings = parser.parse_args()
+    parts = [Part("cifar10"), Part("cifar100_sample", collapse="unclassified")]
+    data = load_data(DataSettings(parts=parts, batch_size=256))
+    outputs, old = Outputs(data, settings.runs / "test-outputs"), data.test.labels < 10
+    labels = data.test.labels[old]
+    base, evolved, longer, fresh, extended = (
+        Society(settings.runs / name / "society")
+        for name in ("cifar10", "evolved", "longer", "fresh", "extended")
+    )
+
+    def vote(society: Society, names: list[str] | None = None) -> Tensor:
+        names = names or society.active
+        return society.vote(outputs(society, names, old), committee=names).prediction == labels
+
+    def mean(society: Society, names: list[str]) -> Tensor:
+        return average(society.evidence(names).atlas, outputs(society, names, old)).argmax(1) == labels
+
+    finals = [fresh.select(run)[-1] for run in ("fresh-1", "fresh-2", "fresh-3")]
+    rights = {
+        "start": vote(base),
+        "evolved": vote(evolved),
+        "evolved_best_chart": mean(evolved, [best_chart(evolved.evidence())]),
+        "longer": mean(longer, ["longer"]),
+        "longer_in_the_vote": vote(longer),
+        "fresh_average": mean(fresh, finals),
+        "fresh_average_with_first": mean(fresh, [*finals, fresh.select("general")[-1]]),
+        "fresh_in_the_vote": vote(fresh, [*base.active, *finals]),
+    }
+    errors = {name: int((~right).sum()) for name, right in rights.items()}
+    generations = evolved._store.read_note("evolution")["evolve"]
+    prediction = extended.vote(outputs(extended, extended.active, slice(None))).prediction
+    report: dict[str, Any] = {
+        "hardware": settings.hardware,
+        "n_test": len(labels),
+        "methods": {
+            name: compare(right, rights["evolved"])
+            | {"errors_removed": round(1 - errors[name] / errors["start"], 4)}
+            for name, right in rights.items()
+        },
+        "seconds": {
+            "evolved": round(generations["seconds"]),
+            "longer": round(longer.members["longer"].lineage.cost["seconds"]),
+            "fresh": round(sum(fresh.members[name].lineage.cost["seconds"] for name in finals)),
+        },
+        "generations": [record["text"] for record in generations["generations"]],
+        "unclassified": {
+            "n_test": int((~old).sum()),
+            "caught": int((prediction[~old] == 10).sum()) / int((~old).sum()),
+            "old_classes_before": int(rights["start"].sum()) / len(labels),
+            "old_classes_after": int((prediction[old] == labels).sum()) / len(labels),
+        },
+    }
+    settings.out.mkdir(parents=True, exist_ok=True)
+    (settings.out / "report.json").write_text(json.dumps(report, indent=1) + "\n")
+    print(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()
