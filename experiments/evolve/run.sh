@@ -21,7 +21,7 @@ logifold run experiments/evolve/fresh.yaml out=runs/fresh
 
 copy cifar10 extended
 logifold grow runs/extended/society extend \
-    'data.parts=[{name: cifar10}, {name: cifar100_sample, collapse: unclassified, val: 500}]'
+    'data.parts=[{name: cifar10}, {name: cifar100_sample, collapse: unclassified, val: 600}]'
 logifold grow runs/extended/society filter 'targets=[unclassified]' frozen=false balance=true epochs=1 keep=last \
     'recipe={optimizer: muon, lr: 0.01, muon_lr: 0.04, momentum: 0.7, weight_decay: 0}'
 

@@ -155,10 +155,7 @@ class Upbringing:
         member = replace(
             child.member,
             name=self.name,
-            # Preprocessing that could not be stored is found under the run's name.
-            run=child.member.run
-            if child.member.transform == CUSTOM
-            else self.name.rpartition("/")[0] or self.name,
+            run=run,
             lineage=Lineage(self.operation, [parent.name for parent in parents], settings, cost),
             run_id=self.key,
             epoch=best.get("epoch"),
