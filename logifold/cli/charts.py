@@ -94,18 +94,30 @@ def plan_charts(settings: "Settings", data: "ImageData") -> list[Plan]:
         recipe = read_settings(Recipe, [], asdict(settings.recipe), chart.recipe)
         targets = name_targets(data.classes, atlas[name])
         plans.append(Plan(name, targets, network, epochs, recipe, chart.keep, chart.training))
-    if not settings.grow:
+    if not settings.grow and not settings.include:
         Atlas(tuple(data.classes), atlas).require_cover()
     return plans
 
 
+def learning_arguments(settings: "Settings") -> dict[str, Any]:
+    """The Trainer's arguments that may change what a chart learns."""
+    return {key: value for key, value in settings.trainer.items() if key not in _COSMETIC}
+
+
+def own_data(plan: Plan, data: "ImageData") -> "ImageData":
+    """The data with the chart's own batches and augmentation."""
+    own = {key: value for key, value in asdict(plan.training).items() if key != "rows" and value is not None}
+    return data.replace(**own)
+
+
 def train_chart(plan: Plan, society: "Society", data: "ImageData", settings: "Settings") -> None:
-    """Train and harvest one chart, from its last checkpoint if it has one, unless it has finished."""
+    """Train and harvest one chart, from its last checkpoint if any, unless it is finished or shared."""
     import torch
     from lightning import seed_everything
     from lightning.pytorch.callbacks import ModelCheckpoint
 
     from logifold.cli.finishing import console
+    from logifold.cli.sharing import Sharing
     from logifold.models import build_network, prime_network
     from logifold.society.files import fingerprint
     from logifold.society.member import Lineage
@@ -113,24 +125,38 @@ def train_chart(plan: Plan, society: "Society", data: "ImageData", settings: "Se
     from logifold.training.harvest import Harvest
     from logifold.training.ranks import on_rank_zero
 
-    arguments = {key: value for key, value in settings.trainer.items() if key not in _COSMETIC}
+    arguments, sharing = learning_arguments(settings), Sharing(society, data, settings)
     source = {key: getattr(data, key) for key in ("batch_size", "shift", "flip", "cutout")}
     run_id = fingerprint([asdict(plan), source, data.train.sample_ids, settings.seed, arguments])
     if run_id in society._store.read_note("finished"):
+        return
+    folder = settings.folder / "checkpoints" / run_id
+
+    def finish(outcome: str) -> None:
+        with society._store.editing("finished") as finished:
+            finished[run_id] = plan.name
+        shutil.rmtree(folder, ignore_errors=True)
+        console().print(f"{plan.name}: {outcome}", soft_wrap=True)
+
+    def copy() -> bool:
+        if (found := sharing.copy_chart(plan, run_id)) is not None:
+            finish(f"copied from {found.path}")
+        return found is not None
+
+    # A chart that has begun here goes on, so that its members all come from one training.
+    if settings.share and sharing.agree(lambda: not (folder / "latest.ckpt").exists() and copy()):
         return
     seed_everything(int(fingerprint([plan.name, settings.seed])[:7], 16), verbose=False)
     chart = Chart(build_network(plan.network), data.classes, plan.targets, recipe=plan.recipe)
     rows = (chart.owner[data.train.labels] >= 0).nonzero().squeeze(1)
     rows = rows[torch.randperm(len(rows))[: plan.training.rows]]
-    own = {key: value for key, value in asdict(plan.training).items() if key != "rows" and value is not None}
-    data = data.replace(train=data.train.select(rows), **own)
+    data = own_data(plan, data).replace(train=data.train.select(rows))
     prime_network(chart.net, data.train.images[:5000] / 255)
 
     lineage = Lineage(
         "harvest", settings={"recipe": asdict(plan.recipe), "rows": len(rows), "seed": settings.seed}
     )
     harvest = Harvest(society, plan.name, keep=plan.keep)._as(run_id, lineage)
-    folder = settings.folder / "checkpoints" / run_id
     checkpoint = ModelCheckpoint(folder, "latest", enable_version_counter=False)
     resume = folder / "latest.ckpt" if (folder / "latest.ckpt").exists() else None
     start = time.monotonic()
@@ -139,11 +165,9 @@ def train_chart(plan: Plan, society: "Society", data: "ImageData", settings: "Se
         trainer = make_trainer(settings.trainer, logger=logger, **fixed)
         trainer.fit(chart, datamodule=data, ckpt_path=resume, weights_only=True)
 
-    def finish() -> None:
-        with society._store.editing("finished") as finished:
-            finished[run_id] = plan.name
-        shutil.rmtree(folder, ignore_errors=True)
+    def conclude() -> None:
+        sharing.record(plan, run_id, harvest.state_dict()["seconds"])
         accuracy = float(trainer.callback_metrics.get("val/accuracy", "nan"))
-        console().print(f"{plan.name}: {accuracy:.2%} on validation after {time.monotonic() - start:.0f} s")
+        finish(f"{accuracy:.2%} on validation after {time.monotonic() - start:.0f} s")
 
-    on_rank_zero(trainer, finish)
+    on_rank_zero(trainer, conclude)

@@ -93,19 +93,25 @@ def _is_text(schema: Any, key: str) -> bool:
 
 
 def shipped_configs() -> dict[str, Path]:
-    """The configs inside the package, by name."""
+    """The run configs inside the package, by name. Subfolders hold their parts, and other tools' files."""
     root = Path(str(files("logifold.conf")))
-    return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.yaml"))}
+    return {path.stem: path for path in sorted(root.glob("*.yaml"))}
 
 
-def read_config(name: str) -> DictConfig:
-    """A shipped config by its name, or a YAML file."""
+def config_path(name: str) -> Path:
+    """The file of a shipped config, or the file that is named."""
     shipped = shipped_configs()
     path = shipped.get(name, Path(name).expanduser())
     if not path.is_file():
         raise LogifoldError(
             f"There is no config {name!r}. Give a YAML file, or one of {listing(shipped, 40)}."
         )
+    return path
+
+
+def read_config(name: str) -> DictConfig:
+    """A shipped config by its name, or a YAML file."""
+    path = config_path(name)
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise LogifoldError(f"{path} is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes for a config.")
     try:

@@ -1,0 +1,1 @@
+"""The paper's experiments: running them, and the table of their results."""

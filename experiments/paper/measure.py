@@ -1,0 +1,131 @@
+"""One experiment's report: what `logifold run` reports, with stacking, intervals and the cost."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from experiments.rules.peers import PEERS
+from logifold.cli.building import Run
+from logifold.cli.trainers import make_trainer
+from logifold.data.images import ImageData, Images
+from logifold.report.evaluation import Evaluation, Panel, fit_rivals
+from logifold.report.results import write_files
+from logifold.society.files import fingerprint
+from logifold.society.member import Member
+from logifold.society.networks import Networks
+from logifold.society.society import Society
+from logifold.society.tensors import contents, tensor_digest
+from logifold.voting.evidence import Evidence
+from logifold.voting.rules import make_rule
+from logifold.voting.scores import accuracy_interval, paired_interval
+from logifold.voting.targets import Atlas
+
+
+def part_rows(images: Images) -> dict[str, Tensor]:
+    """Per data set of a union, the (rows,) mask of its images."""
+    sources = [sample.partition("/")[0] for sample in images.sample_ids]
+    return {part: torch.tensor([own == part for own in sources]) for part in dict.fromkeys(sources)}
+
+
+def member_logits(run: Run, society: Society, cache: Path) -> dict[str, Tensor]:
+    """The (rows, targets) test logits of all who vote. Equal weights run once on each data set."""
+    networks, members, test = Networks(society), society.members, run.data.test
+    networks.to(make_trainer(run.settings.trainer).strategy.root_device)
+    parts = [run.data.replace(test=test.select(rows)) for rows in part_rows(test).values()]
+    digests = [tensor_digest(part.test.images) for part in parts]
+
+    def answer(member: Member, part: ImageData, digest: str) -> Tensor:
+        path = cache / f"{fingerprint([member.network, contents(member.weights or {}), digest])}.safetensors"
+        if not path.exists():
+            found = networks.logits(member, (images for images, _ in part.test_dataloader()))
+            write_files(cache, {path.name: save({"logits": found.cpu().contiguous()})})
+        return load_file(path)["logits"]
+
+    return {
+        name: torch.cat([answer(members[name], *pair) for pair in zip(parts, digests, strict=True)])
+        for name in sum(society.committees.values(), society.active)
+    }
+
+
+def evaluate(run: Run, society: Society, logits: dict[str, Tensor]) -> Evaluation:
+    """The active members' evaluation on the test rows."""
+    rule = society.fit(run.settings.rule, run.settings.accuracy)
+    panel = Panel(society.evidence(), rule, fit_rivals(rule, society.fit))
+    observed = panel.observe({name: logits[name] for name in society.active})
+    return Evaluation(panel, observed, run.data.test.labels)
+
+
+def committee_answers(evidence: Evidence, logits: dict[str, Tensor], rule: str) -> Tensor:
+    """A committee's (rows,) predictions among the classes that it knows, fitted on those classes' rows."""
+    atlas = evidence.atlas
+    known = torch.tensor(sorted({own for targets in atlas.charts.values() for t in targets for own in t}))
+    place = {own: position for position, own in enumerate(known.tolist())}
+    charts = {
+        name: tuple(tuple(place[own] for own in target) for target in targets)
+        for name, targets in atlas.charts.items()
+    }
+    home = evidence.rows(torch.isin(evidence.labels, known))
+    narrow = Atlas(tuple(atlas.classes[own] for own in place), charts)
+    labels = torch.searchsorted(known, home.labels)
+    fitted = make_rule(rule).fit(Evidence(narrow, home.logits, labels, home.calibration), None)
+    return known[fitted.vote({name: logits[name] for name in charts}).prediction]
+
+
+def training_seconds(run: Run) -> float:
+    """The time on the clock of all the training behind a society, wherever its charts were trained."""
+    society = Society(run.settings.folder / "society")
+    charts = sum(entry["seconds"] for entry in society._store.read_note("plans").values())
+    evolutions = society._store.read_note("evolution")
+    steps = sum(
+        member.lineage.cost["seconds"]
+        for name, member in society.members.items()
+        if member.lineage.parents and name.partition("/")[0] not in (*evolutions, *run.included)
+    )
+    evolving = sum(journal["seconds"] for journal in evolutions.values())
+    return charts + steps + evolving + sum(map(training_seconds, run.included.values()))
+
+
+def full_report(
+    run: Run, society: Society, evaluation: Evaluation, logits: dict[str, Tensor], hardware: str
+) -> dict[str, Any]:
+    """The contents of an experiment's ``report.json``."""
+    labels, report, parts = run.data.test.labels, evaluation.report(), part_rows(run.data.test)
+
+    def share(right: Tensor) -> float:
+        return int(right.sum()) / len(right)
+
+    def by_part(right: Tensor) -> dict[str, float]:
+        return {part: share(right[rows]) for part, rows in parts.items()}
+
+    stacked, _ = PEERS["stack_probs"](society.evidence(), logits)
+    said = evaluation.predictions | {"stacking": stacked.argmax(1)}
+    right = {method: said[method] == labels for method in (*report["accuracy"], "stacking")}
+    committees = {}
+    for name in society.committees:
+        evidence = society.evidence(name)
+        own = {rule: committee_answers(evidence, logits, rule) == labels for rule in ("glued", "refined")}
+        committees[name] = {
+            "n_charts": len(evidence.atlas.charts),
+            "accuracy": {rule: share(mask) for rule, mask in own.items()},
+            "glued_by_part": by_part(own["glued"]),
+        }
+    return report | {
+        "accuracy": {method: share(mask) for method, mask in right.items()},
+        "interval": {method: accuracy_interval(mask) for method, mask in right.items()},
+        "glued_lead": {
+            method: paired_interval(right["glued"], mask)
+            for method, mask in right.items()
+            if method != "glued"
+        },
+        "glued_by_part": by_part(right["glued"]),
+        "committees": committees,
+        "charts": society.active,
+        "seed": run.settings.seed,
+        "hardware": hardware,
+        "training_seconds": round(training_seconds(run)),
+        "config": asdict(run.settings),
+    }
