@@ -73,7 +73,7 @@ class Gauge:
         return Standing(int((vote.prediction == labels[cut:]).sum()) / self.n_scored, best)
 
     def _pooled(self, evidence: Evidence, targets: Targets, family: list[str]) -> Tensor:
-        """The (rows, targets) logits of a family pooled into one chart, so that those left out still count."""
+        """The (rows, targets) logits of a family merged into one, in which those left out still count."""
         added, total = self._sums.get(targets, (set(), torch.zeros(())))
         if not added <= set(family):
             added, total = set(), torch.zeros(())
@@ -81,7 +81,7 @@ class Gauge:
             if name not in added:
                 total = total + evidence.logits[name][self.rows].float().log_softmax(1).clamp(min=-FLOOR)
         self._sums[targets] = set(family), total
-        # The mean would be too faint beside single charts: this keeps independent errors at one chart's size.
+        # A mean would be too faint beside single charts. This keeps independent errors at their size.
         return total / len(family) ** 0.5
 
     def _committee(self, atlas: Atlas) -> list[str]:

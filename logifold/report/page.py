@@ -75,7 +75,7 @@ def body(evaluation: Evaluation) -> str:
     )
     return (
         f'<header><div class="brand">logifold report</div><h1>{_title(evaluation)}</h1>'
-        f'<p class="facts">Fitted on {count(len(panel.evidence.labels), "validation row")}, and asked about '
+        f'<p class="facts">It has {count(len(panel.evidence.labels), "validation row")}, and was asked about '
         f"{count(len(evaluation.vote), 'row')}. Each chart is one classifier.</p>"
         f'<p class="verdict">{escape(lead)}</p><div class="tiles">{_tiles(evaluation)}</div>'
         + (f'<p class="promise">{escape(promise["message"])}</p>' if promise else "")
