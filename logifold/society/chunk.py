@@ -16,6 +16,9 @@ from logifold.voting.rule import Ask
 
 T = TypeVar("T")
 
+#: The features of earlier bodies are dropped past this size, so that memory does not grow with the society.
+FEATURE_BYTES = 2**28
+
 
 @dataclass
 class Chunk:
@@ -80,7 +83,10 @@ class Chunk:
             missing = rows[~known[rows]]
             if features is None or len(missing):
                 new = self.networks.features(member, body.head, self._take(missing), self.keep)
-                features = new.new_empty(self.n_rows, *new.shape[1:]) if features is None else features
+                if features is None:
+                    while sum(held.nbytes for held, _ in self._features.values()) > FEATURE_BYTES:
+                        del self._features[next(iter(self._features))]
+                    features = new.new_empty(self.n_rows, *new.shape[1:])
                 features[missing.to(new.device, non_blocking=True)], known[missing] = new, True
                 self._features[body.key] = features, known
             chosen = features[rows.to(features.device, non_blocking=True)]

@@ -82,6 +82,17 @@ def test_a_cascade_runs_each_body_only_where_some_stage_needs_it(society, monkey
     assert sum(map(sum, sizes.values())) == 500
 
 
+@pytest.mark.parametrize(("room", "runs"), [(2**28, 2), (0, 4)])
+def test_features_are_kept_only_within_a_bound(society, monkeypatch, room, runs):
+    networks, expected = Networks(society), all_outputs(society, INPUTS)
+    members = {name: society.members[name] for name in ("filter", "left", "general", "right")}
+    chunk = Chunk(networks, members, shared_bodies(networks, members, INPUTS), [INPUTS])
+    monkeypatch.setattr("logifold.society.chunk.FEATURE_BYTES", room)
+    sizes = count_rows_run(monkeypatch)
+    torch.testing.assert_close(chunk.logits(CPU), expected)
+    assert len(sizes) == runs
+
+
 def test_routed_rows_are_gathered_into_full_batches(society, monkeypatch):
     networks, rows = Networks(society), torch.arange(0, 500, 3)
     expected = networks.logits(society.members["left"], [INPUTS[rows]])
