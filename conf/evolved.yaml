@@ -11,7 +11,7 @@ profiles:
     base: cifar10
     grow:
       - {operation: committee, name: base, members: [general, animals]}
-      - {operation: evolve, name: evolve, minutes: 15}
+      - {operation: evolve, name: evolve, minutes: 30, training: {shift: 2}}
   smoke:
     charts:
       general: {}

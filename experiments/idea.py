@@ -4,6 +4,7 @@ Every number in it is measured on the pool's test rows. The titles are written f
 """
 
 import sys
+from typing import Any
 
 import matplotlib.pyplot as plt
 import torch
@@ -97,7 +98,7 @@ def main(manifest: str, out: str) -> None:
     pool = read_pool(manifest)
     panel = Panel(pool.evidence, Glued().fit(pool.evidence, PROMISE), [])
     evaluation = Evaluation(panel, panel.observe(pool.test), pool.test_labels)
-    greys = dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), GREY)
+    greys: Any = dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), GREY)
     with plt.rc_context({"font.size": 11, "text.color": INK, **greys}):
         figure, (left, right) = plt.subplots(
             1, 2, figsize=(11.5, 4.2), width_ratios=(3, 1.8), layout="constrained"

@@ -1,4 +1,4 @@
-"""A control: train the first chart for 15 more minutes. python -m experiments.evolve.longer SOCIETY."""
+"""A control: train the first chart for 30 more minutes. python -m experiments.evolve.longer SOCIETY."""
 
 import sys
 
@@ -7,10 +7,10 @@ from logifold.data.load import load_data
 from logifold.data.settings import DataSettings
 from logifold.evolution import Training, fine_tune
 
-#: Fifteen minutes, less the closing validation pass.
-SECONDS = 890
-#: The recipe's rates, lowered as `evolve` would lower them for a run of about 17 epochs in place of 4.
-RECIPE = {"lr": 0.7 * 0.02, "muon_lr": 0.7 * 0.12}
+#: Thirty minutes, less the closing validation pass.
+SECONDS = 1790
+#: The recipe's rates, lowered as `evolve` would lower them for a run of 30 epochs in place of 4.
+RECIPE = {"lr": 0.6 * 0.02, "muon_lr": 0.6 * 0.12}
 
 
 def main(path: str) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -71,7 +72,7 @@ def _evaluate(folder: Path, n_val: int = 5000, n_test: int = 2000) -> Record:
     labels = torch.randint(10, (2 * n_val + n_test,))
     images = (torch.rand(10, 8, 8)[labels] * 70 + torch.rand(len(labels), 8, 8) * 185).byte().numpy()
     parts = {"train": slice(n_test, None), "test": slice(n_test)}
-    arrays = {
+    arrays: dict[str, Any] = {
         f"{key}_{split}": x[part]
         for key, x in (("x", images), ("y", labels))
         for split, part in parts.items()

@@ -81,7 +81,7 @@ def _harvest(chart: Chart, data: ImageData) -> Record:
 class _Stopwatch(Callback):
     """The CPU seconds from the end of the warm-up to the end of the last step, loading included."""
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if trainer.global_step == WARM_UP:
             self.start = time.process_time()
         self.stop = time.process_time()
@@ -90,7 +90,7 @@ class _Stopwatch(Callback):
 class _Plain(LightningModule):
     def __init__(self, net: nn.Module, recipe: Recipe) -> None:
         super().__init__()
-        self.net, self.recipe = net.to(memory_format=torch.contiguous_format), recipe  # type: ignore[call-overload]
+        self.net, self.recipe = net.to(memory_format=torch.contiguous_format), recipe
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         return nn.functional.cross_entropy(self.net(batch[0]), batch[1])

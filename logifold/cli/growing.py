@@ -231,7 +231,7 @@ def choose_step(step: Step, society: "Society") -> None:
     """Carry out an operation that only chooses among the members."""
     from logifold.evolution.selection import WANTED_ACCURACY, battle, fine_charts
 
-    chosen = society.select(step.members)
+    chosen = (step.members or []) if step.operation == "remove" else society.select(step.members)
     if step.operation == "battle":
         losers = battle(society, WANTED_ACCURACY if step.accuracy is None else step.accuracy, chosen)
         _say(f"The battle deactivated {listing(losers) or 'no chart'}.")

@@ -61,7 +61,7 @@ def open_logger(settings: "TrainerSettings", name: str) -> Iterator["Logger | bo
     if (
         not offline
         and wandb.run is None
-        and rank_zero_only.rank == 0
+        and getattr(rank_zero_only, "rank", 0) == 0
         and not wandb.login(prompt=False, verify=False)
     ):
         raise LogifoldError(

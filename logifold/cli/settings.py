@@ -50,7 +50,7 @@ class VoteSettings:
 def separate(schema: type, arguments: Sequence[str], n_positional: int) -> tuple[list[str], list[str]]:
     """Tell positional arguments from settings. A path may hold ``=``, as Lightning's checkpoints do."""
     keys = {field.name for field in fields(schema)}
-    positional, settings = [], []
+    positional, settings = list[str](), list[str]()
     for argument in arguments:
         key, equals, _ = argument.partition("=")
         is_setting = equals and key.split(".")[0] in keys
@@ -78,7 +78,7 @@ def read_settings(schema: type[T], overrides: Sequence[str], *layers: Any) -> T:
                 config.merge_with_dotlist([override])
         return OmegaConf.to_object(config)  # type: ignore[return-value]
     except (OmegaConfBaseException, yaml.YAMLError, TypeError) as error:
-        key, cause = getattr(error, "full_key", None), str(error).split("\n    full_key")[0]
+        key, cause = getattr(error, "full_key", ""), str(error).split("\n    full_key")[0]
         raise LogifoldError(
             f"Wrong setting{f' {key!r}' if key else ''}: {' '.join(cause.split())}"
         ) from error

@@ -190,7 +190,7 @@ def _given_costs(society: Society, names: list[str], costs: Mapping[str, float])
     members = society.members
     found: dict[str, Any] = {name: costs.get(name, costs.get(members[name].run)) for name in names}
     if wrong := [
-        name for name, cost in found.items() if not (isinstance(cost, Real) and 0 < cost < math.inf)
+        name for name, cost in found.items() if not (isinstance(cost, Real) and 0 < float(cost) < math.inf)
     ]:
         raise LogifoldError(f"`costs` needs a positive number for {listing(wrong)}, by member or by run.")
     return {name: Cost(float(cost)) for name, cost in found.items()}

@@ -14,7 +14,7 @@ def verdict(evaluation: Evaluation) -> str | None:
     """Which method won, and whether by more than noise. ``None`` without labels."""
     if not (accuracy := evaluation.accuracy()):
         return None
-    right = {method: said == evaluation.labels for method, said in evaluation.predictions.items()}
+    right = {method: evaluation.is_right(said) for method, said in evaluation.predictions.items()}
     own, rules = evaluation.panel.rule.name, evaluation.panel.rules
 
     def compare(first: str, second: str, verb: str) -> str:
@@ -43,7 +43,7 @@ def verdict(evaluation: Evaluation) -> str | None:
 def methods_view(evaluation: Evaluation) -> View:
     """Each method's accuracy, and its paired difference from the chosen rule's."""
     accuracy, own = evaluation.accuracy(), evaluation.panel.rule.name
-    right = {method: said == evaluation.labels for method, said in evaluation.predictions.items()}
+    right = {method: evaluation.is_right(said) for method, said in evaluation.predictions.items()}
     order = sorted(accuracy, key=lambda method: -accuracy[method])
     rows: list[Row] = []
     for method in order:

@@ -184,6 +184,11 @@ class Evaluation:
         agrees &= self.observed.columns["speaker/weight"] > 0
         return charts.gather(1, agrees.byte().argmax(1, keepdim=True))[:, 0]
 
+    def is_right(self, prediction: Tensor) -> Tensor:
+        """The (rows,) mask of the (rows,) predictions that equal the labels, which there must be."""
+        assert self.labels is not None
+        return prediction == self.labels
+
     def accuracy(self) -> dict[str, float]:
         """Each method's accuracy on all the rows; empty without labels."""
         if self.labels is None:

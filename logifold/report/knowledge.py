@@ -114,7 +114,7 @@ def contributions_view(evaluation: Evaluation, survey: Survey) -> View | None:
 
     weight = total(columns["speaker/chart"], columns["speaker/weight"])
     together, alone = evaluation.vote.prediction, evaluation.predictions["best_chart"]
-    gain = total(answerers, (together == evaluation.labels).int() - (alone == evaluation.labels).int())
+    gain = total(answerers, evaluation.is_right(together).int() - evaluation.is_right(alone).int())
     leads = total(answerers, torch.ones(n_rows))
     rows: list[Row] = [
         {

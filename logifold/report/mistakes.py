@@ -100,7 +100,7 @@ def _reasons(evaluation: Evaluation, row: int) -> list[str]:
     atlas, columns = evaluation.panel.rule.atlas, evaluation.observed.columns
     if "speaker/chart" not in columns:
         return []
-    names, reasons = list(atlas.charts), []
+    names, reasons = list(atlas.charts), list[str]()
     parts: list[Tensor] = [
         columns[f"speaker/{key}"][row, :REASONS] for key in ("chart", "said", "certainty", "weight")
     ]

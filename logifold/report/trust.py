@@ -21,9 +21,9 @@ def _contenders(evaluation: Evaluation) -> Iterator[tuple[str, Tensor, Tensor]]:
     """The vote, then the best charts: a name, (rows,) confidences and the (rows,) mask of right answers."""
     vote, columns = evaluation.vote, evaluation.observed.columns
     own = method_name(evaluation.panel.rule.name)
-    yield own, vote.confidence, vote.prediction == evaluation.labels
+    yield own, vote.confidence, evaluation.is_right(vote.prediction)
     for place, name in enumerate(evaluation.panel.leaders):
-        right = columns["leader/prediction"][:, place] == evaluation.labels
+        right = evaluation.is_right(columns["leader/prediction"][:, place])
         yield f"{name} (chart)" if name == own else name, columns["leader/confidence"][:, place], right
 
 

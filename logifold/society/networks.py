@@ -77,7 +77,7 @@ class Networks:
 
     def runnable(self, names: Iterable[str]) -> list[str]:
         """The members that can be run, with a warning that names the others."""
-        members, able, unable = self.society.members, [], dict[str, list[str]]()
+        members, able, unable = self.society.members, list[str](), dict[str, list[str]]()
         for name in names:
             obstacle = self.obstacle(members[name])
             (able if obstacle is None else unable.setdefault(obstacle, [])).append(name)

@@ -231,7 +231,10 @@ class Society:
 
     def remove(self, members: Sequence[str]) -> None:
         """Delete members or runs for good, with the tensors that no other member uses."""
-        chosen = self.select(members)
+        names, (whole, _) = [members] if isinstance(members, str) else list(members), self._store.scan()
+        # A member whose record is damaged can no longer be selected, but must still be able to leave.
+        lost = sorted(self._store.roster().intersection(names) - set(whole))
+        chosen = self.select([name for name in names if name not in lost] if lost else members) + lost
         self._store.remove(chosen)
         with self._store.editing("committees") as note:
             for names in (note.get("inactive", []), *note.get("committees", {}).values()):

@@ -65,6 +65,14 @@ def test_one_damaged_member_does_not_take_the_rest(society, part, harm, capsys):
     assert main(["check", str(society.path)]) == 0
 
 
+@pytest.mark.filterwarnings("ignore:A member is left out")
+@pytest.mark.parametrize("harm", [flip_a_bit, Path.unlink])
+def test_a_member_with_a_damaged_record_can_be_removed(society, harm):
+    harm(society._store.member_path("net1"))
+    assert main(["grow", str(society.path), "remove", "members=[net1,net2]"]) == 0
+    assert (list(society.members), society.check()) == (["net0"], [])
+
+
 def test_a_newer_format_and_a_damaged_header_are_named(society):
     header = society.path / "society.json"
     content = json.loads(header.read_text())
@@ -215,7 +223,9 @@ def test_a_format_1_society_opens_whole(tmp_path):
     assert evidence.calibration.nonzero().flatten().tolist() == expected["calibration"]
     build = {"custom": lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2))}
     module = LogifoldModule(society, "refined", committee=expected["runnable"], build=build)
-    reasons = module.reasons(torch.tensor(expected["images"]) / 255)
+    images = torch.tensor(expected["images"]) / 255
+    reasons = module.reasons(images)
     assert reasons.said.tolist() == expected["said"]
     assert torch.allclose(reasons.certainty, torch.tensor(expected["certainty"]), atol=1e-4)
-    assert module(torch.tensor(expected["images"]) / 255).names == expected["names"]
+    assert module(images).names == expected["names"]
+    assert LogifoldModule(society, committee="fast", build=build)(images).names == expected["cascade_names"]
