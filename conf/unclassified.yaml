@@ -14,12 +14,18 @@ profiles:
       - {operation: filter, name: filter-3, parent: resnet56-v1, targets: [unclassified], epochs: 200}
       - {operation: filter, name: filter-4, parent: resnet56-v2, targets: [unclassified], epochs: 200}
   cpu:
-    charts:
-      complete:
-        network: {widths: [96, 192], depths: [3, 3], pools: [2, 2], mirror: true}
-        epochs: 10
-        recipe: {muon_lr: 0.095}
-        training: {shift: 2}
+    include: [evolved]
+    grow:
+      - {operation: committee, name: classic, members: [evolved]}
+      - operation: filter
+        name: filter
+        parent: evolved
+        targets: [unclassified]
+        frozen: false
+        balance: true
+        epochs: 3
+        keep: last
+        recipe: {optimizer: muon, lr: 0.01, muon_lr: 0.04, momentum: 0.7, weight_decay: 0}
   smoke:
     data:
       parts: [{name: cifar10}, {name: cifar100, collapse: unclassified, val: 0.2, max_train: 30, max_val: 10, max_test: 10}]

@@ -8,6 +8,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 from pathlib import Path
 
 import pytest
+import torch
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -18,6 +19,12 @@ def shared():
     if not (SHARED / "pools").is_dir():
         pytest.skip("the real pools are not in ../shared")
     return SHARED
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """No test depends on which ran before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -69,7 +69,7 @@ def main() -> None:
     def mean(society: Society, names: list[str]) -> Tensor:
         return average(society.evidence(names).atlas, outputs(society, names, old)).argmax(1) == labels
 
-    finals = [fresh.select(run)[-1] for run in ("fresh-1", "fresh-2", "fresh-3")]
+    finals = [fresh.select(f"fresh-{number}")[-1] for number in range(1, 6)]
     rights = {
         "start": vote(base),
         "evolved": vote(evolved),

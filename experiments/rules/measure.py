@@ -31,11 +31,11 @@ def draw_rows(evidence: Evidence, n_rows: int, seed: int) -> Evidence:
 def _votes(
     evidence: Evidence, test: Logits, peers: Mapping[str, Peer], cache: Path
 ) -> Iterator[tuple[str, Vote, float]]:
-    for name, rule_type in RULES.items():
+    for name in ("glued", "refined"):
         if name == "refined" and not any(map(evidence.atlas.is_full, evidence.atlas.charts)):
             continue
         start = time.process_time()
-        rule = rule_type().fit(evidence)
+        rule = RULES[name]().fit(evidence)
         seconds = time.process_time() - start
         yield name, rule.vote(test), seconds
     key = fingerprint(evidence, test)

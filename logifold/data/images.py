@@ -116,13 +116,14 @@ class ImageData(LightningDataModule):
             raise LogifoldError("There is no image to train on. Select at least one row.")
         ranks = 1 if self.trainer is None else self.trainer.world_size
         rows = min(self.batch_size, -(-len(self.train) // ranks))
-        return DataLoader(self.train, rows, shuffle=True, drop_last=True, collate_fn=_collate)
+        return DataLoader(self.train, batch_size=rows, shuffle=True, drop_last=True, collate_fn=_collate)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return DataLoader(self.val, self.batch_size, collate_fn=_collate)
+        return DataLoader(self.val, batch_size=self.batch_size, collate_fn=_collate)
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return DataLoader(self.test, self.batch_size, collate_fn=_collate)
+        # By keyword: `Trainer.predict` remakes the loader, and fails on a positional batch size.
+        return DataLoader(self.test, batch_size=self.batch_size, collate_fn=_collate)
 
     def predict_dataloader(self) -> DataLoader[Any]:
         return self.test_dataloader()

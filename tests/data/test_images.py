@@ -65,6 +65,16 @@ def test_a_trainer_gets_full_batches_and_only_training_is_augmented():
     assert changed == {"train": [True] * 4, "val": [False] * 6}
 
 
+def test_a_trainer_predicts_on_the_test_split():
+    class Labels(L.LightningModule):
+        def predict_step(self, batch):
+            return batch[1]
+
+    data = ImageData(numbered(4), numbered(4), numbered(10), batch_size=4)
+    batches = L.Trainer(accelerator="cpu", barebones=True).predict(Labels(), datamodule=data)
+    assert torch.equal(torch.cat(batches), data.test.labels)
+
+
 def test_shifts_are_all_the_crops_of_a_reflected_image():
     torch.manual_seed(0)
     image = torch.rand(1, 3, 6, 8)

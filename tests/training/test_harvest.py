@@ -142,15 +142,18 @@ def test_early_stopping_keeps_the_last_epoch(society):
 
 
 def test_keep_and_outputs_only(society):
-    keeps = {"all": None, "best": 2, "even": {"every": 2}, "good": 0.8}
-    callbacks = [Harvest(society, name, keep=keep, weights=name != "even") for name, keep in keeps.items()]
-    fit(Own(), *callbacks, max_epochs=6)
+    fit(Own(), Harvest(society, "all"), max_epochs=6)
     choosing = society.evidence().for_choosing()
     accuracy = [choosing.accuracy(name) for name in epochs(6, "all")]
+    bar = (min(accuracy) + max(accuracy)) / 2
+    keeps = {"best": 2, "even": {"every": 2}, "good": bar}
+    callbacks = [Harvest(society, name, keep=keep, weights=name != "even") for name, keep in keeps.items()]
+    fit(Own(), *callbacks, max_epochs=6)
     kept = {run: [member.epoch for member in society.members.values() if member.run == run] for run in keeps}
     assert kept["best"] == sorted(sorted(range(6), key=lambda epoch: -accuracy[epoch])[:2])
     assert kept["even"] == [1, 3, 5]
-    assert [] != kept["good"] == [epoch for epoch in range(6) if accuracy[epoch] >= 0.8] != kept["all"]
+    assert kept["good"] == [epoch for epoch in range(6) if accuracy[epoch] >= bar]
+    assert 0 < len(kept["good"]) < 6
     assert society.members["even/epoch-001"].weights is None
     assert society.check() == []
 
