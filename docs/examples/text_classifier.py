@@ -1,6 +1,6 @@
 """DistilBERT is harvested for five epochs with its body frozen, in about the disk space of one copy.
 
-It needs `pip install 'logifold[huggingface]'`, and downloads the model. The sentences are generated from the
+It needs `pip install '.[huggingface]'`, and downloads the model. The sentences are generated from the
 templates below, so the accuracy says nothing about real text.
 """
 

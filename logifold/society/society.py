@@ -10,6 +10,7 @@ from torch import Tensor
 
 from logifold.errors import DamageError, LogifoldError, listing
 from logifold.society.calling import Unpack
+from logifold.society.damage import find_damage
 from logifold.society.fitted import fit_rule
 from logifold.society.joining import Transform, by_header
 from logifold.society.mapping import LabelMapping
@@ -255,7 +256,7 @@ class Society:
 
     def check(self) -> list[str]:
         """Read every file, and return a sentence for each thing that is damaged."""
-        return self._store.problems()
+        return find_damage(self.path)
 
     def _tell(self, sentence: str) -> None:
         """Add an event to the story. Members' joining is not told, since their records say it."""

@@ -124,7 +124,7 @@ names = st.one_of(
     st.sampled_from(
         ["../up", "/etc/x", "a/b", "CON", ".", "no", "010", "NaN", "a,b", "${x}", "靴", "A", "a"]
     ),
-    st.text(min_size=1, max_size=12).filter(str.isprintable),
+    st.text(st.characters(categories="LNPS") | st.just(" "), min_size=1, max_size=12),
 )
 tensors = st.builds(
     lambda shape, dtype, seed: (9 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))).to(

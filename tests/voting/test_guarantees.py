@@ -147,6 +147,16 @@ def test_the_whole_rule_keeps_both_promises_over_resampled_calibration_rows():
     assert all_covered.mean() >= 0.898 and 0 < unsafe.mean() <= 0.1
 
 
+@pytest.mark.parametrize("name", ["union_all", "epochs"])
+def test_conformal_sets_cover_on_real_pools(shared, name):
+    pool, generator = read_pool(shared / "pools" / f"{name}.yaml"), torch.Generator().manual_seed(0)
+    vote = Glued().fit(pool.evidence, 0.95).vote(pool.test)
+    truth = vote.probabilities.gather(1, pool.test_labels[:, None])[~vote.accepted, 0]
+    draws = truth[torch.randint(len(truth), (DRAWS, 500), generator=generator)]
+    coverage = torch.stack([(truth >= conformal_cutoff(draw, 0.95)).double().mean() for draw in draws])
+    assert 0.95 - 3 * coverage.std() / DRAWS**0.5 <= coverage.mean() <= 0.96
+
+
 def test_the_safe_target_is_the_smallest_that_holds_the_set():
     charts = {"wide": ((0, 1, 2), (3,), (4,)), "narrow": ((2,), (0, 1))}
     thick = thick_targets(Atlas(tuple(range(5)), charts))

@@ -9,28 +9,22 @@ SOURCE is one of:
 A model answers the validation split of the society's data, or of data=, as images in 0..1."""
 
 import os
-import pkgutil
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from logifold.cli.networks import LIBRARY, input_shape, is_named, named_network, running
 from logifold.cli.settings import read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
 
 if TYPE_CHECKING:
-    from torch import nn
-
-    from logifold.society.member import Member
     from logifold.society.society import Society
 
 ARGUMENTS = ("SOCIETY", "NAME", "SOURCE")
-_LIBRARY = re.compile("(torchvision|timm|hf):.*")
-_FUNCTION = re.compile(r"(.+\.py|[\w.]+):[\w.]+")
 
 
 @dataclass
@@ -70,13 +64,13 @@ def main(path: str, name: str, source: str, overrides: list[str]) -> None:
             f"Chart {name!r} ({source}) is a pickle, and reading it could run code. If you trust it, load it "
             "in Python and pass the estimator to society.add, or save its probabilities and add those."
         )
-    is_model = settings.network is not None or (_is_named(source) and not Path(source).exists())
+    is_model = settings.network is not None or (is_named(source) and not Path(source).exists())
     if is_model == (settings.labels is not None):
         raise LogifoldError(
             f"Chart {name!r} ({source}): give labels=FILE for saved outputs, or network= for checkpoints. "
             "A model takes its labels from the data."
         )
-    if settings.size is not None and not _LIBRARY.fullmatch(settings.network or source):
+    if settings.size is not None and not LIBRARY.fullmatch(settings.network or source):
         raise LogifoldError("`size` is for torchvision and timm models. Leave it out, or set `data.size`.")
     from logifold.cli.finishing import console
 
@@ -164,7 +158,7 @@ def _add_model(
     module.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     origin = {
         "shape": data.shape,
-        **({"model": typed, "size": settings.size} if _LIBRARY.fullmatch(typed) else {}),
+        **({"model": typed, "size": settings.size} if LIBRARY.fullmatch(typed) else {}),
     }
     addition = Addition(
         society._store, name, targets, settings.kind, data.val_dataloader(), transform, None, origin
@@ -175,67 +169,6 @@ def _add_model(
     if all(member.weights is None for member in before.values()) and not society._store.read_note("data"):
         remember_data(society, settings.data)
     return society, set(before)
-
-
-def _is_named(text: str) -> bool:
-    return bool(_LIBRARY.fullmatch(text) or _FUNCTION.fullmatch(text))
-
-
-def named_network(
-    text: str, trained: bool, outputs: int | None, shape: list[int] | None = None, size: int | None = None
-) -> tuple["nn.Module", Any]:
-    """The module that the user typed the name of, and its preprocessing if it has any."""
-    from torch import nn
-
-    from logifold.models import build_network
-    from logifold.models.pretrained import library_network
-
-    if _LIBRARY.fullmatch(text):
-        return library_network(text, size, trained, None if trained else outputs)
-    if not _FUNCTION.fullmatch(text):
-        from omegaconf import OmegaConf
-
-        with running(f"The network {text!r}", "Write it as {name: mlp, widths: [64]}."):
-            given: Any = OmegaConf.create(text) if text.startswith("{") else {"name": text}
-            return build_network({"outputs": outputs, "shape": shape, **given}), None
-    made = imported(text)
-    with running(text, "It must take no arguments."):
-        made = made if isinstance(made, nn.Module) else made()
-    module, transform = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-    if not isinstance(module, nn.Module):
-        raise LogifoldError(
-            f"{text} gave a {type(module).__name__}. Return a module, or (module, transform)."
-        )
-    return module, transform
-
-
-def imported(text: str) -> Any:
-    """What ``module:name`` or ``file.py:name`` stands for. Only ever called on what the user typed."""
-    home, _, attribute = text.rpartition(":")
-    file = Path(home).expanduser()
-    folder, module = (file.parent, file.stem) if home.endswith(".py") else (Path(), home)
-    if (place := os.fspath(folder.absolute())) not in sys.path:
-        sys.path.insert(0, place)
-    with running(text, "Write it as module:name, in the folder of that module."):
-        return pkgutil.resolve_name(f"{module}:{attribute}")
-
-
-@contextmanager
-def running(who: str, remedy: str) -> Iterator[None]:
-    """Turn whatever the user's code or network raises into a refusal."""
-    try:
-        yield
-    except (LogifoldError, OSError):
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        raise LogifoldError(f"{who} failed ({type(error).__name__}: {cause}). {remedy}") from error
-
-
-def input_shape(member: "Member") -> list[int] | None:
-    """[channels, height, width], if the member is known to take such images in 0..1."""
-    own = (member.network or {}).get("shape") if member.transform is None else None
-    return member.lineage.settings.get("shape") or own
 
 
 def _plain_yaml(text: str, key: str) -> Any:

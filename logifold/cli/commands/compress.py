@@ -72,8 +72,8 @@ class Settings(Sampling):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.commands.add import running
     from logifold.cli.finishing import console
+    from logifold.cli.networks import running
     from logifold.deploy import compress
     from logifold.report.results import write_files
     from logifold.society.society import Society
@@ -118,7 +118,7 @@ def sample(settings: Sampling, society: "Society", committee: str | None) -> tup
     """A batch of inputs, and the networks that the user names."""
     import torch
 
-    from logifold.cli.commands.predict import read_build
+    from logifold.cli.networks import read_build
     from logifold.data.load import load_data
 
     members = society.members

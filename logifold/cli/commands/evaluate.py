@@ -18,8 +18,8 @@ class Settings(TrainerSettings):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.commands.predict import read_build
     from logifold.cli.finishing import evaluate_society
+    from logifold.cli.networks import read_build
     from logifold.cli.origin import settings_with_data
     from logifold.data.load import load_data
     from logifold.society.society import Society

@@ -27,8 +27,8 @@ class Settings(Sampling):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.commands.add import running
     from logifold.cli.finishing import console
+    from logifold.cli.networks import running
     from logifold.deploy.exporting import compressed_rule, export
     from logifold.society.society import Society
 
