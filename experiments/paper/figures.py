@@ -32,6 +32,6 @@ PAPER = {
     "migration": Figures(
         "A.2.1", 92.23, 83.16, None, {"alone": 83.16, "specialized": 89.23, "migrated": 92.23}
     ),
-    "union_mature": Figures("5.3.4", 94.90, 80.47),
+    "union_mature": Figures("5.3.4", 94.90),
     "evolved": Figures("A.2.2", 93.34, 85.72, 93.12, {"base": 87.50}),
 }
