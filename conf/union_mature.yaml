@@ -23,18 +23,3 @@ profiles:
     charts:
       digits: {keep: {every: 3}}
       clothes: {keep: {every: 5}}
-      clothes-2:
-        targets: *clothes
-        network: {widths: [64, 128], depths: [2, 3], pools: [2, 1], components: 12, mirror: true}
-        epochs: 9
-        recipe: {muon_lr: 0.09}
-        training: {shift: 1, flip: true}
-        keep: {every: 9}
-      fresh-1: &fresh
-        targets: [airplane, automobile, bird, cat, deer, dog, frog, horse, ship, truck]
-        network: {widths: [64, 128], depths: [2, 3], pools: [2, 2], mirror: true}
-        epochs: 6
-        training: {shift: 1, flip: true}
-        keep: {every: 6}
-      fresh-2: *fresh
-      fresh-3: *fresh

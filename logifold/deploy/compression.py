@@ -25,7 +25,7 @@ from logifold.voting.evidence import Evidence
 from logifold.voting.glued import Glued
 from logifold.voting.outputs import take_rows
 
-DEFAULT_LOSS = 0.002
+DEFAULT_LOSS = 0.001
 FOLDS = 4
 #: The rows that the search takes, at least and at most. Between these, as many as hold `SEARCH_VALUES`.
 SEARCH_ROWS = (1000, 6000)
@@ -94,7 +94,7 @@ def compress(
         society: A society, or its folder.
         inputs: A batch of raw inputs without labels, on which the members are timed.
         name: The committee, which replaces any of that name.
-        loss: The accuracy that may be lost, as a fraction. The default is 0.002, unless there is a budget.
+        loss: The accuracy that may be lost, as a fraction. The default is 0.001, unless there is a budget.
         budget: The milliseconds that an input may take on average.
         batch: How many inputs will be voted on at a time. Few inputs make a short cascade better.
         committee: The members to choose from, if not all the active ones.

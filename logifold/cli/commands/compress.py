@@ -48,7 +48,7 @@ class Sampling:
 class Settings(Sampling):
     #: The committee to save. It replaces any of that name.
     name: str = "fast"
-    #: The accuracy that may be lost, as a fraction. The default is 0.002, unless there is a budget.
+    #: The accuracy that may be lost, as a fraction. The default is 0.001, unless there is a budget.
     loss: float | None = None
     #: The milliseconds that an input may take on average.
     budget: float | None = None
