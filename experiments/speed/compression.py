@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("society", type=Path, help="made by `logifold run`")
     parser.add_argument("data", nargs="*", help="settings of its data, as for `logifold evaluate`")
     parser.add_argument("--loss", type=float, help="as for `logifold compress`")
+    parser.add_argument("--budget", type=float, help="in place of --loss, as for `logifold compress`")
     parser.add_argument("--test-rows", type=int, default=10_000, help="drawn at random to measure accuracy")
     parser.add_argument("--rows", type=int, default=1024, help="timed in each round")
     parser.add_argument("--rounds", type=int, default=3)
@@ -53,8 +54,10 @@ def measure(settings: argparse.Namespace) -> Record:
     with tempfile.TemporaryDirectory() as folder:
         society = Society(shutil.copytree(settings.society, Path(folder, "society")))
         start = time.process_time()
-        result = compress(society, data.val.images[:BATCH] / 255, loss=settings.loss, batch=settings.rows)
+        goal = {"loss": settings.loss, "budget": settings.budget}
+        result = compress(society, data.val.images[:BATCH] / 255, batch=settings.rows, **goal)
         record: Record = {
+            "goal": goal,
             "members": result.n_members,
             "compress_cpu_seconds": round(time.process_time() - start, 1),
             "stages": {name: round(share, 3) for name, share in result.chosen.members.items()},
