@@ -21,7 +21,8 @@ def evaluation_of(classes, charts, rows=400, rule="glued", accuracy=None, labell
 
     def split():
         labels, logits = torch.randint(n_classes, (rows,), generator=generator), {}
-        ease = 2 * torch.rand(rows, 1, generator=generator)
+        # Hundreds of good, independent charts would never err, and leave nothing to draw.
+        ease = 2 * torch.rand(rows, 1, generator=generator) * min(1, 50 / len(charts))
         for place, (name, targets) in enumerate(atlas.charts.items()):
             truth = owners(targets, n_classes)[labels, None] == torch.arange(len(targets))
             skill = 1 + place / len(charts) + len(targets) ** 0.15

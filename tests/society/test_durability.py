@@ -15,11 +15,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logifold import Harvest, LogifoldError, LogifoldModule, Society
+from logifold import LogifoldError, LogifoldModule, Society
 from logifold.cli import main
 from logifold.society.joining import Answers, enrol
 from logifold.society.member import Member
-from tests.helpers import CLASSES, ROOT, blobs, chart, loader, network, trainer
+from tests.helpers import CLASSES, ROOT, blobs, loader, network
+from tests.society.harvesting import harvest
 
 INPUTS, LABELS = blobs(120, 1).tensors
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
@@ -160,24 +161,15 @@ def test_the_store_round_trip(classes, members):
             )
 
 
-def harvest(path, seed, epochs, reports=None):
-    class Reporting(Harvest):
-        def on_validation_end(self, trainer, module):
-            if reports is not None:
-                reports.send(f"{self._label}/epoch-{trainer.current_epoch:03d}")
-
-    callback = Reporting(Society(path, CLASSES), "run")
-    fitting = trainer(callback, max_epochs=epochs, num_sanity_val_steps=0)
-    fitting.fit(chart(seed=seed), loader(16, 0), loader(120, 1, batch_size=120))
+@pytest.fixture
+def context():
+    """Processes forked from a clean server: new ones import for seconds, and pytest's own has threads."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["logifold.training.chart", "logifold.training.harvest", "torch._dynamo"])
+    return context
 
 
-# Forked, since each new interpreter would spend seconds on imports.
-forking = pytest.mark.filterwarnings("ignore:.*fork")
-
-
-@forking
-def test_four_processes_harvest_into_one_society(tmp_path):
-    context = multiprocessing.get_context("fork")
+def test_four_processes_harvest_into_one_society(tmp_path, context):
     workers = [context.Process(target=harvest, args=(tmp_path, seed, 6)) for seed in range(4)]
     for worker in workers:
         worker.start()
@@ -190,10 +182,9 @@ def test_four_processes_harvest_into_one_society(tmp_path):
     assert society.check() == []
 
 
-@forking
 @pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.long)])
-def test_kills_lose_no_saved_member(tmp_path, kills):
-    context, chance, reported = multiprocessing.get_context("fork"), random.Random(0), set()
+def test_kills_lose_no_saved_member(tmp_path, context, kills):
+    chance, reported = random.Random(0), set()
     for seed in range(kills):
         heard, reports = context.Pipe(duplex=False)
         worker = context.Process(target=harvest, args=(tmp_path, seed, 10_000, reports))
