@@ -22,7 +22,7 @@ MOVES = ("train", "specialize", "migrate", "clone")
 #: The share of the remaining budget that a long training may take, and its range of epochs.
 LONG_SHARE, SHORTEST, LONGEST = 0.92, 3, 30
 #: Time for more epochs than this is better spent on a wider network, whose cost is taken as quadratic.
-EPOCHS_BEFORE_WIDENING = 18
+EPOCHS_BEFORE_WIDENING = 10
 LEAST_WIDENING, MOST_WIDENING = 1.2, 2.0
 #: Specialists and migrants start from a trained chart, at this share of its learning rates.
 GENTLE, GENTLE_EPOCHS = 0.2, 3
