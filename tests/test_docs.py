@@ -21,7 +21,7 @@ def scripts():
             yield pytest.param(whole, id=f"{page.name}-whole", marks=pytest.mark.long)
 
 
-@pytest.mark.parametrize("script", scripts())
+@pytest.mark.parametrize("script", list(scripts()))
 def test_a_pages_examples_run(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):

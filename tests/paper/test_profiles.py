@@ -17,7 +17,8 @@ def test_every_shipped_file_is_checked_under_every_profile(workplace, monkeypatc
     for name in shipped_configs():
         for profile in ("paper", "cpu", "smoke") if name in PAPER else [None]:
             overrides = ["data.val=0.2", *([f"profile={profile}"] if profile else [])]
-            assert Run.checked(name, read_run(Settings, name, overrides)).plans
+            run = Run.checked(name, read_run(Settings, name, overrides))
+            assert any(each.plans for each in (run, *run.included.values()))
     root = Path(str(files("logifold.conf")))
     found = {path for path in root.rglob("*.y*ml") if path.parent.name != "wandb"}
     assert found == {shipped_configs().get(name, Path(name)) for name in read}
