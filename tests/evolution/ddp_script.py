@@ -6,6 +6,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -15,6 +16,7 @@ from tests.evolution.helpers import QUIET, training
 
 
 def main():
+    torch.manual_seed(0)
     society, seen = Society(sys.argv[1]), []
     note = LambdaCallback(
         on_train_batch_start=lambda trainer, module, batch, index: seen.append(len(batch[1]))

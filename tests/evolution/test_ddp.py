@@ -21,4 +21,6 @@ def test_operations_and_evolve_run_on_two_ranks(society):
     body = weights(society, members["base/epoch-001"])["0.weight"]
     assert weights(society, members["specialize-1"])["0.weight"].equal(body)
     assert not weights(society, members["migrate-1"])["0.weight"].equal(body)
-    assert society.evidence().accuracy("migrate-1") > society.evidence().accuracy("base/epoch-001")
+    # By name, since evolve may have deactivated either.
+    evidence = society.evidence(["migrate-1", "base/epoch-001"])
+    assert evidence.accuracy("migrate-1") > evidence.accuracy("base/epoch-001")
