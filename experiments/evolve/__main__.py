@@ -6,37 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
 from scipy.stats import binomtest
 from torch import Tensor
 
+from experiments.outputs import CachedOutputs
 from logifold import Society
-from logifold.data.images import ImageData
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings, Part
-from logifold.society.files import fingerprint
 from logifold.society.networks import Networks
-from logifold.society.tensors import contents
 from logifold.voting.baselines import average, best_chart
-
-
-class Outputs:
-    """Members' logits on the test rows of CIFAR-10 and then CIFAR-100. Equal weights are run once."""
-
-    def __init__(self, data: ImageData, cache: Path) -> None:
-        self.batches = [images for images, _ in data.test_dataloader()]
-        self.cache = cache
-        cache.mkdir(parents=True, exist_ok=True)
-
-    def __call__(self, society: Society, names: list[str], rows: Tensor | slice) -> dict[str, Tensor]:
-        outputs = {}
-        for name in names:
-            member = society.members[name]
-            path = self.cache / f"{fingerprint([member.network, contents(member.weights or {})])}.pt"
-            if not path.exists():
-                torch.save(Networks(society).logits(member, self.batches), path)
-            outputs[name] = torch.load(path, weights_only=True)[rows]
-        return outputs
 
 
 def compare(right: Tensor, evolved: Tensor) -> dict[str, float]:
@@ -55,12 +33,16 @@ def main() -> None:
     settings = parser.parse_args()
     parts = [Part("cifar10"), Part("cifar100_sample", collapse="unclassified")]
     data = load_data(DataSettings(parts=parts, batch_size=256))
-    outputs, old = Outputs(data, settings.runs / "test-outputs"), data.test.labels < 10
+    cached, old = CachedOutputs(data, settings.runs / "test-logits"), data.test.labels < 10
     labels = data.test.labels[old]
     base, evolved, longer, fresh, extended = (
         Society(settings.runs / name / "society")
         for name in ("cifar10", "evolved", "longer", "fresh", "extended")
     )
+
+    def outputs(society: Society, names: list[str], rows: Tensor | slice) -> dict[str, Tensor]:
+        networks, members = Networks(society), society.members
+        return {name: cached(networks, members[name])[rows] for name in names}
 
     def vote(society: Society, names: list[str] | None = None) -> Tensor:
         names = names or society.active

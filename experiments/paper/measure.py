@@ -5,20 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save
 from torch import Tensor
 
+from experiments.outputs import CachedOutputs
 from experiments.rules.peers import PEERS
 from logifold.cli.building import Run
 from logifold.cli.trainers import make_trainer
-from logifold.data.images import ImageData, Images
+from logifold.data.images import Images
 from logifold.report.evaluation import Evaluation, Panel, fit_rivals
-from logifold.report.results import write_files
-from logifold.society.files import fingerprint
-from logifold.society.member import Member
 from logifold.society.networks import Networks
 from logifold.society.society import Society
-from logifold.society.tensors import contents, tensor_digest
 from logifold.voting.evidence import Evidence
 from logifold.voting.rules import make_rule
 from logifold.voting.scores import accuracy_interval, paired_interval
@@ -35,18 +31,11 @@ def member_logits(run: Run, society: Society, cache: Path) -> dict[str, Tensor]:
     """The (rows, targets) test logits of all who vote. Equal weights run once on each data set."""
     networks, members, test = Networks(society), society.members, run.data.test
     networks.to(make_trainer(run.settings.trainer).strategy.root_device)
-    parts = [run.data.replace(test=test.select(rows)) for rows in part_rows(test).values()]
-    digests = [tensor_digest(part.test.images) for part in parts]
-
-    def answer(member: Member, part: ImageData, digest: str) -> Tensor:
-        path = cache / f"{fingerprint([member.network, contents(member.weights or {}), digest])}.safetensors"
-        if not path.exists():
-            found = networks.logits(member, (images for images, _ in part.test_dataloader()))
-            write_files(cache, {path.name: save({"logits": found.cpu().contiguous()})})
-        return load_file(path)["logits"]
-
+    parts = [
+        CachedOutputs(run.data.replace(test=test.select(rows)), cache) for rows in part_rows(test).values()
+    ]
     return {
-        name: torch.cat([answer(members[name], *pair) for pair in zip(parts, digests, strict=True)])
+        name: torch.cat([part(networks, members[name]) for part in parts])
         for name in sum(society.committees.values(), society.active)
     }
 

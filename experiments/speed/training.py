@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from experiments.speed.timing import Record, ratio, spread
 from logifold.cli.commands.run import Settings
-from logifold.cli.settings import read_config, read_settings
+from logifold.cli.profiles import read_run
 from logifold.cli.trainers import make_trainer
 from logifold.data.images import ImageData
 from logifold.data.load import load_data
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(settings: argparse.Namespace) -> Record:
-    config = read_settings(Settings, [], read_config(settings.config))
+    config = read_run(Settings, settings.config, [])
     data = load_data(config.data)
     record: Record = {"config": settings.config, "precision": best_precision("cpu")}
     networks = {"config": config.network, "resnet_20": {"name": "resnet_v1"}}

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from logifold.cli.charts import Plan, TrainingData, plan_charts, train_chart
+from logifold.cli.charts import Plan, plan_charts, train_chart
 from logifold.cli.growing import check_steps, take_steps
 from logifold.cli.origin import remember_data
 from logifold.cli.profiles import read_run
@@ -13,7 +13,6 @@ from logifold.data.images import ImageData
 from logifold.data.load import load_data
 from logifold.errors import LogifoldError
 from logifold.society.society import Society
-from logifold.training.recipe import Recipe
 
 if TYPE_CHECKING:
     from logifold.cli.commands.run import Settings
@@ -55,11 +54,8 @@ class Run:
             included[name] = cls.checked(other, theirs, (*within, folder))
             require_includable(name, included[name].data, data)
         # To the steps, an included society is one run that knows its own classes.
-        known = [
-            Plan(name, [[own] for own in run.data.classes], {}, 0, Recipe(), None, TrainingData())
-            for name, run in included.items()
-        ]
-        check_steps(settings.grow, [*known, *plans], data, settings)
+        known = {name: [[own] for own in run.data.classes] for name, run in included.items()}
+        check_steps(settings.grow, known | {plan.name: plan.targets for plan in plans}, data, settings)
         return cls(settings, data, plans, included)
 
     def build(self) -> Society:

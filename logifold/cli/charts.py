@@ -31,6 +31,11 @@ class TrainingData:
     flip: bool | None = None
     cutout: int | None = None
 
+    def batching(self, data: "ImageData") -> "ImageData":
+        """The data with these batches and this augmentation. The caller chooses the ``rows``."""
+        own = {key: value for key, value in asdict(self).items() if key != "rows" and value is not None}
+        return data.replace(**own)
+
 
 @dataclass
 class ChartSettings:
@@ -104,12 +109,6 @@ def learning_arguments(settings: "Settings") -> dict[str, Any]:
     return {key: value for key, value in settings.trainer.items() if key not in _COSMETIC}
 
 
-def own_data(plan: Plan, data: "ImageData") -> "ImageData":
-    """The data with the chart's own batches and augmentation."""
-    own = {key: value for key, value in asdict(plan.training).items() if key != "rows" and value is not None}
-    return data.replace(**own)
-
-
 def train_chart(plan: Plan, society: "Society", data: "ImageData", settings: "Settings") -> None:
     """Train and harvest one chart, from its last checkpoint if any, unless it is finished or shared."""
     import torch
@@ -150,7 +149,7 @@ def train_chart(plan: Plan, society: "Society", data: "ImageData", settings: "Se
     chart = Chart(build_network(plan.network), data.classes, plan.targets, recipe=plan.recipe)
     rows = (chart.owner[data.train.labels] >= 0).nonzero().squeeze(1)
     rows = rows[torch.randperm(len(rows))[: plan.training.rows]]
-    data = own_data(plan, data).replace(train=data.train.select(rows))
+    data = plan.training.batching(data).replace(train=data.train.select(rows))
     prime_network(chart.net, data.train.images[:5000] / 255)
 
     lineage = Lineage(

@@ -1,11 +1,11 @@
 """Steps that grow a society, as `logifold grow` and a config's ``grow`` list give them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from logifold.cli.charts import Plan, TrainingData, check_class_names
+from logifold.cli.charts import TrainingData, check_class_names
 from logifold.cli.loggers import open_logger
 from logifold.cli.settings import read_settings
 from logifold.cli.trainers import TrainerSettings, make_trainer, trainer_arguments
@@ -147,13 +147,16 @@ def _targets(step: Step, classes: Sequence[Any]) -> Any:
 
 
 def check_steps(
-    steps: Sequence[Step], charts: Sequence[Plan], data: "ImageData", settings: TrainerSettings
+    steps: Sequence[Step], charts: Mapping[str, Any], data: "ImageData", settings: TrainerSettings
 ) -> None:
-    """Check a config's steps, and name the unnamed, so that no mistake waits for the charts to train."""
+    """Check a config's steps, and name the unnamed, so that no mistake waits for the charts to train.
+
+    ``charts`` gives the targets of each run that the steps will find, by its name.
+    """
     from logifold.voting.targets import Atlas, resolve_targets
 
-    names = {plan.name for plan in charts}
-    atlas = {plan.name: resolve_targets(data.classes, plan.targets, plan.name) for plan in charts}
+    names = set(charts)
+    atlas = {name: resolve_targets(data.classes, targets, name) for name, targets in charts.items()}
     for number, step in enumerate(steps, 1):
         try:
             check_step(step, data.classes)
@@ -251,12 +254,12 @@ def _training(step: Step, data: "ImageData", settings: TrainerSettings, logger: 
     from logifold.evolution.training import Training
 
     make_trainer(settings.trainer)
-    changes = {key: value for key, value in asdict(step.training).items() if value is not None}
-    if (rows := changes.pop("rows", None)) is not None:
+    data = step.training.batching(data)
+    if (rows := step.training.rows) is not None:
         order = torch.randperm(len(data.train), generator=torch.Generator().manual_seed(settings.seed))
-        changes["train"] = data.train.select(order[: max(rows, 0)])
+        data = data.replace(train=data.train.select(order[: max(rows, 0)]))
     return Training(
-        data.replace(**changes),
+        data,
         epochs=None if step.operation == "evolve" else step.epochs,
         recipe={key: getattr(read_settings(Recipe, [], step.recipe), key) for key in step.recipe},
         trainer={**trainer_arguments(settings.trainer), "logger": logger},

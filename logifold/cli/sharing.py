@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
-from logifold.cli.charts import Plan, learning_arguments, own_data
+from logifold.cli.charts import Plan, learning_arguments
 from logifold.cli.trainers import make_trainer, trainer_arguments
 from logifold.data.images import ImageData, Images
 from logifold.errors import LogifoldError, listing
@@ -103,7 +103,7 @@ class Sharing:
         return _content(self.data.val)
 
     def _key(self, plan: Plan) -> str:
-        classes, data = self.data.classes, own_data(plan, self.data)
+        classes, data = self.data.classes, plan.training.batching(self.data)
         owner = owners(resolve_targets(classes, plan.targets, plan.name), len(classes))
         home = data.train.select(owner[data.train.labels] >= 0)
         # The name counts, since it seeds the chart. Which epochs are kept changes none of them.

@@ -193,7 +193,7 @@ class Evaluation:
         """Each method's accuracy on all the rows; empty without labels."""
         if self.labels is None:
             return {}
-        return {method: share(said == self.labels) or 0.0 for method, said in self.predictions.items()}
+        return {method: share(self.is_right(said)) or 0.0 for method, said in self.predictions.items()}
 
     def levels(self) -> list[dict[str, float | None]]:
         """The paper's table: a row per level after the refined vote's last step, if that rule applies."""
@@ -204,7 +204,7 @@ class Evaluation:
             certain = self.observed.columns["level/certain"][:, column]
             row = {"level": level, "coverage": share(certain)}
             if self.labels is not None:
-                right = self.observed.columns["level/prediction"][:, column] == self.labels
+                right = self.is_right(self.observed.columns["level/prediction"][:, column])
                 row |= {"accuracy": share(right), "certain_accuracy": share(right[certain])}
             table.append(row)
         return table
@@ -216,7 +216,7 @@ class Evaluation:
         scalars["coverage"] = share(self.vote.accepted) or 0.0
         if self.labels is not None:
             scalars["accuracy"] = accuracy[self.panel.rule.name]
-            if (accepted := share((self.vote.prediction == self.labels)[self.vote.accepted])) is not None:
+            if (accepted := share(self.is_right(self.vote.prediction)[self.vote.accepted])) is not None:
                 scalars["accepted_accuracy"] = accepted
         return scalars
 

@@ -131,7 +131,7 @@ class Refined(Rule):
     def vote_lazily(self, ask: Ask, n_rows: int) -> Vote:
         """The same answers as `vote`, asking a chart only about the inputs that enter its node."""
         with torch.autocast(self.device.type, enabled=False):
-            return self._vote(*self._answer(self._answering_walk(ask, n_rows)))
+            return self._vote(*self._answer(self._answering_walk(_hearing(ask), n_rows)))
 
     def by_level(self, logits: Logits) -> Levels:
         """What the paper's table is made from."""
@@ -197,8 +197,8 @@ class Refined(Rule):
                 ),
             )
 
-    def _answering_walk(self, ask: Ask, n_rows: int) -> Walk:
-        return self._walk(_hearing(ask), n_rows, _STANDARD if self.accuracy is None else _WANTED)
+    def _answering_walk(self, hear: Hear, n_rows: int) -> Walk:
+        return self._walk(hear, n_rows, _STANDARD if self.accuracy is None else _WANTED)
 
     def _answering_cells(self, walk: Walk, rank: Tensor) -> Iterator[tuple[Step, Tensor, Tensor]]:
         """After each step, the rows whose best answer so far is in that step, and its level for each.
@@ -239,9 +239,10 @@ class Refined(Rule):
 
     def _reasons(self, logits: Logits) -> tuple[Tensor, Tensor, Tensor]:
         column = {name: position for position, name in enumerate(self.atlas.charts)}
-        heard = [answers(logits[name].to(self.device)) for name in column]
-        said, certainty = map(torch.stack, zip(*heard, strict=True))
-        walk = self._answering_walk(asker(logits, self.device), count_rows(logits))
+        heard = {name: answers(logits[name].to(self.device)) for name in column}
+        said, certainty = map(torch.stack, zip(*heard.values(), strict=True))
+        everyone = torch.arange(count_rows(logits), device=self.device)
+        walk = self._answering_walk(partial(_recall, heard, everyone), len(everyone))
         # A thick ballot loses the classes outside each node that counts later, so it is kept per class.
         per_class = walk.votes.new_zeros(len(column), *walk.certain.shape)
         alive, weight = torch.zeros_like(per_class), torch.zeros_like(certainty)

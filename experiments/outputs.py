@@ -1,0 +1,27 @@
+"""Members' test logits, kept on disk so that equal weights run once on each data set."""
+
+from pathlib import Path
+
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from logifold.data.images import ImageData
+from logifold.report.results import write_files
+from logifold.society.files import fingerprint
+from logifold.society.member import Member
+from logifold.society.networks import Networks
+from logifold.society.tensors import contents, tensor_digest
+
+
+class CachedOutputs:
+    """Call it for a member's (rows, targets) logits on the data's test split."""
+
+    def __init__(self, data: ImageData, cache: Path) -> None:
+        self.data, self.cache, self.digest = data, cache, tensor_digest(data.test.images)
+
+    def __call__(self, networks: Networks, member: Member) -> Tensor:
+        name = f"{fingerprint([member.network, contents(member.weights or {}), self.digest])}.safetensors"
+        if not (self.cache / name).exists():
+            found = networks.logits(member, (images for images, _ in self.data.test_dataloader()))
+            write_files(self.cache, {name: save({"logits": found.cpu().contiguous()})})
+        return load_file(self.cache / name)["logits"]
