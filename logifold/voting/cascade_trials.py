@@ -15,6 +15,7 @@ from torch import Tensor
 
 from logifold.voting.cascade_stage import Stage, doubt, fit_weights, group_masses, read, revise, terms
 from logifold.voting.evidence import Evidence
+from logifold.voting.outputs import take_last
 from logifold.voting.targets import flat_target, owners
 
 THRESHOLDS = (0.95 * 0.85 ** torch.arange(42, dtype=torch.float64)).flip(0).float()
@@ -116,12 +117,12 @@ class Trials:
         highest = torch.bucketize(doubts, thresholds, right=True) - 1
         if not len(rows := (highest >= 0).nonzero().squeeze(1)):
             return state
-        masses, highest, old = _take(masses, rows), highest[rows], state.regret[rows]
-        table = terms(masses, _take(self._said[name], rows), self.atlas.is_full(name))
+        masses, highest, old = take_last(masses, rows), highest[rows], state.regret[rows]
+        table = terms(masses, take_last(self._said[name], rows), self.atlas.is_full(name))
         weights = self._fit(name, table, rows, doubts[rows], opening)
-        revised = revise(_take(state.probabilities, rows), masses, group, table, weights)
+        revised = revise(take_last(state.probabilities, rows), masses, group, table, weights)
         leading = (revised == revised.amax(0)).float()
-        regret = (leading * _take(self._shortfall, rows)).sum(0) / leading.sum(0)
+        regret = (leading * take_last(self._shortfall, rows)).sum(0) / leading.sum(0)
         computed = state.bodies.get(cost.body, torch.zeros(n_rows, dtype=torch.bool))
 
         def above(values: Tensor | None) -> Tensor:
@@ -152,7 +153,7 @@ class Trials:
         rows = rows[asked]
         return State(
             option(int(best)),
-            state.probabilities.scatter(1, rows.expand(len(revised), -1), _take(revised, asked)),
+            state.probabilities.scatter(1, rows.expand(len(revised), -1), take_last(revised, asked)),
             state.regret.scatter(0, rows, regret[asked]),
             {**state.bodies, cost.body: computed.index_fill(0, rows, True)},
         )
@@ -161,14 +162,9 @@ class Trials:
         """Fit on the more doubtful rows, which are the likeliest to be asked about."""
         doubtful = doubts >= min(0.1, float(doubts.max()) / 2)
         sample = doubtful.nonzero()[: FIT_ROWS * (4 if opening else 1), 0]
-        wanted = _take(self._wanted[self.atlas.charts[name]], rows[sample])[: table.shape[1]]
+        wanted = take_last(self._wanted[self.atlas.charts[name]], rows[sample])[: table.shape[1]]
         start = self._weights.get(name, torch.tensor([0.5, 0, 0.5, 0, 0, 1, 0, 0])[: len(table)])
-        weights = fit_weights(_take(table, sample), wanted, start)
+        weights = fit_weights(take_last(table, sample), wanted, start)
         if not opening:
             self._weights[name] = weights
         return weights
-
-
-def _take(values: Tensor, rows: Tensor) -> Tensor:
-    """Some of the last axis, several times faster than indexing."""
-    return values if len(rows) == values.shape[-1] else values.gather(-1, rows.expand(*values.shape[:-1], -1))

@@ -126,6 +126,11 @@ def take_rows(logits: Logits, rows: Tensor) -> LazyLogits:
     return LazyLogits(logits, len(rows), lambda name, part: logits[name][rows[part]])
 
 
+def take_last(values: Tensor, rows: Tensor) -> Tensor:
+    """Sorted positions of the last axis, several times faster than indexing."""
+    return values if len(rows) == values.shape[-1] else values.gather(-1, rows.expand(*values.shape[:-1], -1))
+
+
 def asker(logits: Logits, device: torch.device) -> Callable[[str, Tensor], Tensor]:
     """Logits that are at hand, as a function from a chart and sorted positions to those rows."""
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from logifold.errors import LogifoldError
 from logifold.voting.domains import LEVELS, FuzzyDomain, answers
 from logifold.voting.evidence import Evidence
-from logifold.voting.outputs import Logits, asker, chunks, count_rows
+from logifold.voting.outputs import CHUNK_VALUES, Logits, asker, chunks, count_rows
 from logifold.voting.rule import Ask, Rule
 from logifold.voting.shortcut import Heard, best_possible, cell_ranks
 from logifold.voting.targets import is_fine, owners
@@ -43,13 +43,8 @@ def _hearing(ask: Ask) -> Hear:
     return lambda name, rows: answers(ask(name, rows))
 
 
-def _recall(heard: Heard, among: Tensor, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:
-    said, certainty = heard[name]
-    return (
-        (said, certainty)
-        if len(rows) == len(said)
-        else (said.take(rows := among[rows]), certainty.take(rows))
-    )
+def _among(heard: Heard, some: Tensor, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:
+    return heard.recall(name, some[rows])
 
 
 class Refined(Rule):
@@ -83,7 +78,10 @@ class Refined(Rule):
 
     def values_per_row(self) -> int:
         # The votes are float64 and are copied on the way down. Of a chart, only its answer is kept.
-        return 4 * len(self.atlas.classes) * len(self.levels) + 4 * len(self.atlas.charts)
+        return 4 * len(self.atlas.classes) * len(self.levels) + 6 * len(self.atlas.charts)
+
+    def _forward_values(self) -> int:
+        return 8 * len(self.atlas.classes) + 6 * len(self.atlas.charts) + 2 * len(LEVELS)
 
     def learn(self, evidence: Evidence) -> None:
         atlas, labels = evidence.atlas, evidence.labels
@@ -114,17 +112,20 @@ class Refined(Rule):
         n_rows = count_rows(logits)
         if self.accuracy is not None or n_rows * len(self.atlas.classes) < SHORTCUT_FROM:
             return self.vote_lazily(asker(logits, self.device), n_rows)
-        heard = {name: answers(logits[name].to(self.device)) for name in self.atlas.charts}
+        heard = Heard(logits, self.device)
         ranks = cell_ranks(self.history)
-        bounds = best_possible(self.tree, self._placed_voters(), heard, ranks)
-        everyone, bound = torch.arange(n_rows, device=self.device), bounds.amax(0)
-        level = (ranks.flatten().argsort() % len(LEVELS))[bound]
-        votes, rank = self._answer(self._walk(partial(_recall, heard, everyone), n_rows, level[None]))
-        # The few inputs that fall short of their bound are walked again, at every level that could do better.
-        if len(short := (rank < bound).nonzero().squeeze(1)):
-            hopeful = (bounds[:, short] >= rank[short].clamp(min=0)).any(1).nonzero()
-            walk = self._walk(partial(_recall, heard, short), len(short), hopeful)
-            votes[:, short], rank[short] = self._answer(walk)
+        rank = best_possible(self.tree, self._placed_voters(), heard, ranks)
+        cell = ranks.flatten().argsort()
+        level, step = (cell % len(LEVELS)).take(rank), (cell // len(LEVELS)).take(rank)
+        walk = self._walk(heard.recall, n_rows, level[None], until=step)
+        for _ in walk:
+            pass
+        votes = walk.votes[:, 0]
+        # The few inputs that are not certain there after all are walked again, at every level.
+        short = (~walk.certain[0]).nonzero().squeeze(1)
+        for rows in short.split(max(CHUNK_VALUES // self.values_per_row(), 1)) if len(short) else ():
+            again = self._walk(partial(_among, heard, rows), len(rows), _STANDARD)
+            votes[:, rows], rank[rows] = self._answer(again)
         return self._vote(votes, rank)
 
     @torch.no_grad()
@@ -177,10 +178,10 @@ class Refined(Rule):
             self._voters[self.device] = dict(self._make_voters())
         return self._voters[self.device]
 
-    def _walk(self, hear: Hear, n_rows: int, level: slice | Tensor) -> Walk:
+    def _walk(self, hear: Hear, n_rows: int, level: slice | Tensor, until: Tensor | None = None) -> Walk:
         if isinstance(level, slice):
             level = torch.arange(len(self.levels), device=self.device)[level, None]
-        return Walk(self.tree, self._placed_voters(), self.levels, level, hear, n_rows)
+        return Walk(self.tree, self._placed_voters(), self.levels, level, hear, n_rows, until)
 
     def _make_voters(self) -> Iterator[tuple[str, Voter]]:
         widths = [len(targets) for targets in self.atlas.charts.values()]
@@ -188,14 +189,11 @@ class Refined(Rule):
         for (name, targets), cutoff, weight, uncertain in zip(
             self.atlas.charts.items(), *tables, strict=True
         ):
-            owner = owners(targets, len(self.atlas.classes)).to(self.device)
+            owner = owners(targets, len(self.atlas.classes)).to(self.device) % (len(targets) + 1)
             first, size = torch.tensor([(target[0], len(target)) for target in targets], device=self.device).T
-            yield (
-                name,
-                Voter(
-                    cutoff.contiguous(), weight.contiguous(), uncertain, owner, first, size, is_fine(targets)
-                ),
-            )
+            ladder, reach = cutoff[_STANDARD].amin(1), cutoff[_STANDARD].isfinite().sum(0)
+            cutoff, weight = cutoff.contiguous(), weight.contiguous()
+            yield name, Voter(cutoff, weight, uncertain, owner, first, size, is_fine(targets), ladder, reach)
 
     def _answering_walk(self, hear: Hear, n_rows: int) -> Walk:
         return self._walk(hear, n_rows, _STANDARD if self.accuracy is None else _WANTED)
@@ -222,27 +220,26 @@ class Refined(Rule):
         n_classes, _, n_rows = walk.votes.shape
         votes, rank = walk.votes.new_zeros(n_classes, n_rows), walk.level.new_full((n_rows,), -1)
         for _, rows, level in self._answering_cells(walk, rank):
-            if walk.votes.shape[1:] == (1, len(rows)):
-                votes.copy_(walk.votes[:, 0])
-            else:
-                cells = (level * n_rows + rows).expand(n_classes, -1)
-                votes.scatter_(1, rows.expand_as(cells), walk.votes.flatten(1).gather(1, cells))
+            cells = (level * n_rows + rows).expand(n_classes, -1)
+            votes.scatter_(1, rows.expand_as(cells), walk.votes.flatten(1).gather(1, cells))
         return votes, rank
 
     def _vote(self, votes: Tensor, rank: Tensor) -> Vote:
         by_history = self.accuracy is None
         expected = (self.history.flatten().sort().values if by_history else self.part_accuracy)[rank]
-        probabilities = (votes / votes.sum(0)).float().T.contiguous()
+        probabilities = votes.new_empty(votes.shape[::-1], dtype=torch.float32)
+        torch.div(votes.T, votes.sum(0)[:, None], out=probabilities)
         return Vote(
             winners(votes), expected.float(), (rank > 0) | by_history, probabilities, self.atlas.classes
         )
 
     def _reasons(self, logits: Logits) -> tuple[Tensor, Tensor, Tensor]:
         column = {name: position for position, name in enumerate(self.atlas.charts)}
-        heard = {name: answers(logits[name].to(self.device)) for name in column}
-        said, certainty = map(torch.stack, zip(*heard.values(), strict=True))
-        everyone = torch.arange(count_rows(logits), device=self.device)
-        walk = self._answering_walk(partial(_recall, heard, everyone), len(everyone))
+        heard, everyone = Heard(logits, self.device), torch.arange(count_rows(logits), device=self.device)
+        said, certainty = map(
+            torch.stack, zip(*(heard.listen(name, everyone) for name in column), strict=True)
+        )
+        walk = self._answering_walk(heard.recall, len(everyone))
         # A thick ballot loses the classes outside each node that counts later, so it is kept per class.
         per_class = walk.votes.new_zeros(len(column), *walk.certain.shape)
         alive, weight = torch.zeros_like(per_class), torch.zeros_like(certainty)
@@ -252,7 +249,7 @@ class Refined(Rule):
             for name, voter in walk.voters.items() if len(step.rows) else ():
                 chart, cells = column[name], (column[name], slice(None), step.rows)
                 target = said[chart, step.rows]
-                left = (voter.owner[inside] + 1).bincount(minlength=len(voter.size) + 1)[1:][target]
+                left = voter.owner[inside].bincount(minlength=len(voter.size))[target]
                 alive[cells] = torch.where(step.counted, left, alive[cells])
                 if name in own:
                     ballot = voter.certain_ballot(target, certainty[chart, step.rows], walk.level)

@@ -88,14 +88,18 @@ class Rule(nn.Module, ABC):
         return next(self.buffers(), next(self.parameters(), torch.empty(0))).device
 
     def values_per_row(self) -> int:
-        """Roughly how many values `forward` holds for each row, which sets the size of a chunk."""
+        """Roughly how many values a vote holds for each row, which sets the size of a chunk."""
         return sum(map(len, self.atlas.charts.values())) + len(self.atlas.classes)
+
+    def _forward_values(self) -> int:
+        """The same for `forward` alone, in a rule that needs less there than in `vote_lazily`."""
+        return self.values_per_row()
 
     @torch.no_grad()
     def vote(self, logits: Logits) -> Vote:
         """Vote on any number of rows, a chunk at a time."""
         with torch.autocast(self.device.type, enabled=False):
-            vote = Vote.concatenate([self(chunk) for _, chunk in chunks(logits, self.values_per_row())])
+            vote = Vote.concatenate([self(chunk) for _, chunk in chunks(logits, self._forward_values())])
         vote.classes = self.atlas.classes
         return vote
 

@@ -167,13 +167,14 @@ def test_a_cascade_refuses_nan(society):
         LogifoldModule(society, committee="fast")(INPUTS * torch.nan)
 
 
-@pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("shortcut_from", [0, 100])
-def test_walking_only_the_promising_levels_changes_no_answer(monkeypatch, seed, shortcut_from):
+@pytest.mark.parametrize("seed", range(16))
+def test_walking_only_the_promising_levels_changes_no_answer(monkeypatch, seed):
     evidence = random_pool(seed, rows=300)
     rule = Refined().fit(evidence)
     every_level = rule.vote_lazily(counting_ask(evidence.logits)[0], 300)
-    monkeypatch.setattr("logifold.voting.refined.SHORTCUT_FROM", shortcut_from)
+    monkeypatch.setattr("logifold.voting.refined.SHORTCUT_FROM", 0)
+    # The rows that fall short of their best cell are then walked again in several parts.
+    monkeypatch.setattr("logifold.voting.refined.CHUNK_VALUES", 20 * rule.values_per_row())
     vote = rule.vote(evidence.logits)
     for field in ("prediction", "confidence", "accepted", "probabilities"):
         assert torch.equal(getattr(vote, field), getattr(every_level, field))
