@@ -8,7 +8,9 @@ from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from logifold import LogifoldError
+from logifold import Chart, LogifoldError
+from logifold.cli.trainers import make_trainer
+from logifold.data.images import ImageData, Images
 from logifold.models import build_network
 from logifold.training.optimizers import orthogonalize
 from logifold.training.recipe import OPTIMIZERS, SCHEDULES, Recipe, best_precision, configure, rate_factor
@@ -115,3 +117,21 @@ def test_bf16_only_where_the_cpu_has_it(monkeypatch, native, precision):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     assert best_precision("cpu") == precision
     assert best_precision("mps") == "32-true"
+
+
+@pytest.mark.parametrize("network", [{"name": "fast", "widths": [8, 8]}, {"name": "resnet_v1", "depth": 8}])
+def test_a_cpu_with_bf16_trains_every_layer_in_it_and_channels_last(monkeypatch, network):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    net, seen = build_network({**network, "outputs": 2, "shape": [3, 8, 8]}), set()
+
+    def note(layer, inputs, outputs):
+        seen.add((outputs.dtype, outputs.is_contiguous(memory_format=torch.channels_last)))
+
+    for layer in net.modules():
+        if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
+            layer.register_forward_hook(note)
+    images = Images((255 * IMAGES).byte(), LABELS, ["a", "b"], list(map(str, range(32))))
+    data = ImageData(images, images, images, 16, shift=1, flip=True, cutout=2)
+    settings = {"accelerator": "cpu", "max_epochs": 1, "enable_progress_bar": False}
+    make_trainer(settings).fit(Chart(net, data.classes), datamodule=data)
+    assert seen == {(torch.bfloat16, True)}
