@@ -44,7 +44,7 @@ class Committee:
             group = np.array(stage["group"])
             masses = np.zeros((stage["n_targets"] + 1, len(probabilities)), np.float32)
             np.add.at(masses, group, probabilities.T)
-            doubt = masses[:-1].sum(0) - masses[:-1].max(0)
+            doubt = np.partition(masses[:-1], -2, axis=0)[-2] / masses.max(0)
             if len(rows := np.flatnonzero(doubt >= np.float32(stage["threshold"]))):
                 logits = self._logits(stage, arrays, rows.tolist(), computed[stage["network"]])
                 factors = _factors(masses[:, rows], logits.T, np.array(stage["weights"], np.float32))

@@ -38,15 +38,16 @@ def group_masses(probabilities: Tensor, group: Tensor, n_targets: int) -> Tensor
 
 
 def doubt(masses: Tensor) -> Tensor:
-    """The probability of the chart's targets other than the likeliest, (rows,).
+    """The probability of the chart's second likeliest target over that of the likeliest group, (rows,).
 
-    That is about the chance that the chart has something to correct. It is small where the answer is already
-    certain, and small outside the chart's flat target, so one threshold both exits and routes.
+    A close runner-up is easier to promote than the same probability spread over many targets. The doubt is
+    small where the answer is already certain, and small outside the chart's flat target, so one threshold
+    both exits and routes.
 
-    >>> doubt(torch.tensor([[0.5, 0.0625], [0.5, 0.0625], [0.0, 0.875]]))
-    tensor([0.5000, 0.0625])
+    >>> doubt(torch.tensor([[0.5, 0.8, 0.1], [0.5, 0.2, 0.1], [0.0, 0.0, 0.8]]))
+    tensor([1.0000, 0.2500, 0.1250])
     """
-    return masses[:-1].sum(0) - masses[:-1].amax(0)
+    return masses[:-1].topk(2, dim=0).values[1] / masses.amax(0)
 
 
 def read(logits: Tensor) -> Tensor:

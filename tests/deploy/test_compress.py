@@ -144,10 +144,10 @@ def test_partial_charts_alone_make_a_cascade(tmp_path):
 def test_a_stage_by_hand():
     evidence = pool({"filter": (HALVES, 1.0), "left": (THIN[:3], 1.0)}, 10, 0)
     product = (1.0, 0.0, 1.0, *NEUTRAL[3:])
-    rule = Cascade([Stage("filter", 0.0, product[:5]), Stage("left", 0.5, (0.0, *product[1:]))]).fit(evidence)
+    rule = Cascade([Stage("filter", 0.0, product[:5]), Stage("left", 0.6, (0.0, *product[1:]))]).fit(evidence)
     said = {"filter": [[0.9, 0.1], [0.6, 0.4]], "left": [[0.5, 0.5, 0.0]] * 2}
     vote = rule.vote({name: torch.tensor(values).log() for name, values in said.items()})
-    # The doubt among the left classes is 0.6 in the first row, and only 0.4 in the second.
+    # The doubt among the left classes is 0.3 / 0.3 in the first row, and only 0.2 / 0.4 in the second.
     expected = [[0.45, 0.45, 0] + [0.1 / 3] * 3, [0.2] * 3 + [0.4 / 3] * 3]
     assert torch.allclose(vote.probabilities, torch.tensor(expected), atol=1e-6)
     assert len(rule.vote({name: torch.tensor(values)[:0] for name, values in said.items()})) == 0
