@@ -92,7 +92,8 @@ class Chart(LightningModule):
 
     def configure_optimizers(self) -> Any:
         endless = self.trainer.max_epochs == -1 and self.trainer.max_steps == -1
-        return configure(self.recipe, self.net, None if endless else self.trainer.estimated_stepping_batches)
+        steps = None if endless else self.trainer.estimated_stepping_batches
+        return configure(self.recipe, self.net, steps, self.trainer.precision)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         inputs, labels = labelled(batch, self.unpack)

@@ -9,12 +9,9 @@ from torch.optim.adamw import adamw
 
 
 def orthogonalize(matrix: Tensor, steps: int = 3) -> Tensor:
-    """Push the singular values of a (rows, columns) matrix towards 1, by Newton-Schulz iteration.
-
-    It stays in float32: `torch.optim.Muon` uses bfloat16, which many CPUs only emulate.
-    """
+    """Push the singular values of a (rows, columns) matrix towards 1, by Newton-Schulz iteration."""
     tall = matrix.shape[0] > matrix.shape[1]
-    wide = (matrix.T if tall else matrix).float()
+    wide = matrix.T if tall else matrix
     wide = wide / wide.norm().clamp(min=1e-12)
     for _ in range(steps):
         gram = wide @ wide.T
@@ -27,13 +24,24 @@ class Muon(torch.optim.Optimizer):
 
     A Muon weight never grows past its first norm, and a step moves it by about ``lr`` times that norm. So
     one rate suits layers of every size, and there is no weight decay to tune.
+
+    It orthogonalizes in float32 unless ``bf16`` is set. `torch.optim.Muon` always uses bfloat16, which many
+    CPUs only emulate.
     """
 
     def __init__(
-        self, groups: Iterable[dict[str, Any]], lr: float, momentum: float, weight_decay: float, fused: bool
+        self,
+        groups: Iterable[dict[str, Any]],
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        fused: bool,
+        bf16: bool = False,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "fused": fused}
         super().__init__(groups, {**defaults, "muon": False})
+        # Not in the groups, which a checkpoint overwrites: a run may resume on other hardware.
+        self.defaults["dtype"] = torch.bfloat16 if bf16 else torch.float32
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -57,7 +65,7 @@ class Muon(torch.optim.Optimizer):
         velocity = state["velocity"].mul_(group["momentum"]).add_(gradient)
         # The order of the columns does not matter, and this one is a view of a channels-last weight.
         direction = gradient.add(velocity, alpha=group["momentum"]).movedim(1, -1)
-        matrix = orthogonalize(direction.flatten(1))
+        matrix = orthogonalize(direction.flatten(1).to(self.defaults["dtype"]))
         length = group["lr"] * state["radius"] / min(matrix.shape) ** 0.5
         weight.add_(matrix.reshape(direction.shape).movedim(-1, 1), alpha=-length)
         weight.mul_((state["radius"] / weight.norm()).clamp(max=1))

@@ -75,17 +75,19 @@ def rate_factor(recipe: Recipe, step: int, total_steps: float | None) -> float:
     return max(0.0, min((step + 1) / (peak + 1), (total_steps - step) / (total_steps - peak)))
 
 
-def configure(recipe: Recipe, net: "nn.Module", total_steps: float | None) -> dict[str, Any]:
+def configure(
+    recipe: Recipe, net: "nn.Module", total_steps: float | None, precision: str = "32-true"
+) -> dict[str, Any]:
     """One optimizer and its schedule, as ``LightningModule.configure_optimizers`` returns them."""
     from torch.optim.lr_scheduler import LambdaLR
 
-    optimizer = _optimizer(recipe, net)
+    optimizer = _optimizer(recipe, net, precision)
     # A lambda stays out of the scheduler's state, which so loads with weights_only=True.
     scheduler = LambdaLR(optimizer, lambda step: rate_factor(recipe, step, total_steps))
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-def _optimizer(recipe: Recipe, net: "nn.Module") -> "Optimizer":
+def _optimizer(recipe: Recipe, net: "nn.Module", precision: str) -> "Optimizer":
     from torch import nn, optim
 
     from logifold.training.optimizers import Muon
@@ -107,7 +109,7 @@ def _optimizer(recipe: Recipe, net: "nn.Module") -> "Optimizer":
     shared: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, "fused": fused}
     optimizer: Optimizer
     if recipe.optimizer == "muon":
-        optimizer = Muon(groups, momentum=recipe.momentum, **shared)
+        optimizer = Muon(groups, momentum=recipe.momentum, bf16=precision.startswith("bf16"), **shared)
     elif recipe.optimizer == "sgd":
         optimizer = optim.SGD(groups, momentum=recipe.momentum, nesterov=recipe.momentum > 0, **shared)
     else:

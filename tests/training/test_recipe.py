@@ -73,11 +73,13 @@ def test_a_run_of_one_step_or_unknown_length_has_the_full_rate(schedule, total):
     assert rate_factor(Recipe(schedule=schedule), 0, total) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(8, 30), (30, 8)])
-def test_orthogonalize_keeps_directions_and_evens_their_lengths(shape):
+def test_orthogonalize_keeps_directions_and_evens_their_lengths(shape, dtype):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 1e-4
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    torch.testing.assert_close(left.T @ orthogonalize(matrix) @ right.T, torch.eye(8), atol=0.35, rtol=0)
+    result = orthogonalize(matrix.to(dtype)).float()
+    torch.testing.assert_close(left.T @ result @ right.T, torch.eye(8), atol=0.35, rtol=0)
 
 
 def test_muon_moves_a_zero_layer_and_bears_a_zero_gradient():
@@ -135,3 +137,17 @@ def test_a_cpu_with_bf16_trains_every_layer_in_it_and_channels_last(monkeypatch,
     settings = {"accelerator": "cpu", "max_epochs": 1, "enable_progress_bar": False}
     make_trainer(settings).fit(Chart(net, data.classes), datamodule=data)
     assert seen == {(torch.bfloat16, True)}
+
+
+def test_muon_computes_in_the_trainers_precision_even_after_resuming(monkeypatch, tmp_path):
+    seen, checkpoint = [], None
+    monkeypatch.setattr(
+        "logifold.training.optimizers.orthogonalize", lambda m: seen.append(m.dtype) or orthogonalize(m)
+    )
+    for epochs, precision, dtype in [(1, "bf16-mixed", torch.bfloat16), (2, "32-true", torch.float32)]:
+        seen.clear()
+        chart = Chart(Learner(None).net, [0, 1], recipe=Recipe(optimizer="muon"))
+        trainer = make_trainer({"accelerator": "cpu", "max_epochs": epochs, "precision": precision})
+        trainer.fit(chart, DataLoader(TensorDataset(IMAGES, LABELS), 16), ckpt_path=checkpoint)
+        assert set(seen) == {dtype}
+        trainer.save_checkpoint(checkpoint := tmp_path / "last.ckpt")
