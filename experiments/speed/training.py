@@ -26,12 +26,12 @@ from logifold.training.harvest import Harvest
 from logifold.training.recipe import Recipe, best_precision, configure
 
 QUIET = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "enable_progress_bar": False}
-ROUNDS, WARM_UP = 3, 2
+ROUNDS, WARM_UP = 7, 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", nargs="?", default="cifar10")
-    parser.add_argument("--steps", type=int, default=4, help="timed training steps in a round")
+    parser.add_argument("--steps", type=int, default=10, help="timed training steps in a round")
 
 
 def measure(settings: argparse.Namespace) -> Record:
