@@ -13,7 +13,7 @@ from logifold.society.society import Society
 from logifold.voting.baselines import baseline_predictions, class_probabilities, overall_accuracy
 from logifold.voting.domains import LEVELS
 from logifold.voting.evidence import Evidence
-from logifold.voting.outputs import Logits, chunks
+from logifold.voting.outputs import Logits, chunks, count_rows
 from logifold.voting.refined import Refined
 from logifold.voting.rule import Rule
 from logifold.voting.vote import Vote
@@ -60,6 +60,10 @@ class Observations:
         columns = {key: torch.cat([part.columns[key] for part in parts]) for key in parts[0].columns}
         return Observations(Vote.concatenate([part.vote for part in parts]), columns)
 
+    def _tensors(self) -> list[Tensor]:
+        values = (*vars(self.vote).values(), *self.columns.values())
+        return [value for value in values if isinstance(value, Tensor)]
+
 
 class Panel:
     """The chosen rule, its rivals and the baselines, all fitted to the same evidence."""
@@ -79,7 +83,15 @@ class Panel:
     def observe(self, logits: Logits) -> Observations:
         """Let every method answer, reading each chunk of the logits once. The result is on the CPU."""
         width = sum(map(len, self.evidence.atlas.charts.values()))
-        return Observations.concatenate([self._observe(dict(chunk)) for _, chunk in chunks(logits, width)])
+        parts = ((rows, self._observe(dict(chunk))) for rows, chunk in chunks(logits, width))
+        _, whole = next(parts)
+        if (n_rows := count_rows(logits)) > len(whole.vote):
+            # Parts kept for joining would lie among each chunk's freed memory and stop its reuse.
+            whole = whole[torch.arange(n_rows).clamp_(max=len(whole.vote) - 1)]
+        for rows, part in parts:
+            for tensor, values in zip(whole._tensors(), part._tensors(), strict=True):
+                tensor[rows] = values
+        return whole
 
     def _observe(self, logits: Logits) -> Observations:
         votes = {name: rule.vote(logits) for name, rule in self.rules.items()}

@@ -261,6 +261,15 @@ def test_observations_do_not_depend_on_chunks_or_grow_with_the_charts(monkeypatc
     torch.testing.assert_close(evaluation.panel.observe(logits).columns, evaluation.observed.columns)
 
 
+@pytest.mark.parametrize("rule", ["glued", "refined"])
+def test_the_observed_vote_does_not_depend_on_chunks(monkeypatch, rule):
+    evaluation, logits = evaluation_of(CLASSES, CHARTS, rows=500, rule=rule, accuracy=0.8)
+    monkeypatch.setattr(outputs, "CHUNK_VALUES", 1000)
+    chunked, whole = (vars(vote).copy() for vote in (evaluation.panel.observe(logits).vote, evaluation.vote))
+    assert chunked.pop("classes") == whole.pop("classes")
+    torch.testing.assert_close(chunked, whole)
+
+
 def test_a_rule_of_ones_own_needs_no_reasons():
     class Mean(Rule):
         def learn(self, evidence):
