@@ -4,7 +4,7 @@ import io
 import json
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from importlib.util import find_spec
 from os import PathLike
@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 from logifold.deploy.runner import FORMAT
 from logifold.errors import LogifoldError, listing
-from logifold.models.answering import call_network
+from logifold.models.batches import items_of
 from logifold.models.composite import read_logits
 from logifold.report.results import write_files
 from logifold.society.bodies import Body, shared_bodies
-from logifold.society.calling import map_tensors
 from logifold.society.member import Member
 from logifold.society.networks import Build, Networks
+from logifold.society.running import run_member
 from logifold.society.society import Society
 from logifold.voting.cascade import Cascade
 
@@ -32,7 +32,7 @@ SUFFIXES = {"torch": "pt2", "onnx": "onnx"}
 
 def export(
     society: Society | str | PathLike[str],
-    inputs: Tensor | Mapping[str, Tensor],
+    inputs: Tensor | Mapping[str, Tensor] | Sequence[Tensor],
     out: str | PathLike[str],
     committee: str = "fast",
     *,
@@ -53,9 +53,11 @@ def export(
     """
     society = society if isinstance(society, Society) else Society(society)
     check_format(format)
-    named: dict[Any, Any] = dict(inputs) if isinstance(inputs, Mapping) else {None: inputs}
+    named: dict[Any, Any] = items_of(inputs) or {None: inputs}
     if not named or not all(isinstance(x, Tensor) and x.ndim and len(x) for x in named.values()):
-        raise LogifoldError("`inputs` must be one batch of raw inputs: a tensor, or a dict of tensors.")
+        raise LogifoldError(
+            "`inputs` must be one batch of raw inputs: a tensor, or a dict or tuple of tensors."
+        )
     rule = compressed_rule(society, committee, accuracy)
     networks, everyone = Networks(society, build), society.members
     members = {stage.chart: everyone[stage.chart] for stage in rule.stages}
@@ -159,18 +161,12 @@ class _Graph(nn.Module):
             keys,
             bare,
         )
-        floating = (tensor.dtype for tensor in network.state_dict().values() if tensor.is_floating_point())
-        self.dtype = next(floating, torch.float32)
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        inputs = tensors[0] if self.keys == [None] else dict(zip(self.keys, tensors, strict=True))
-        inputs = inputs if self.transform is None else self.transform(inputs)
-        inputs = map_tensors(inputs, lambda x: x.to(self.dtype) if x.is_floating_point() else x)
-        if self.bare:
-            return call_network(self.network, inputs, self.member.place).float()
-        return read_logits(
-            self.network, inputs, self.member.place, self.member.kind, self.member.merge
-        ).float()
+        inputs = dict(zip(self.keys, tensors, strict=True))
+        given = tensors[0] if None in inputs else tensors if 0 in inputs else inputs
+        outputs = run_member(self.member, self.network, given, self.transform)
+        return (outputs if self.bare else read_logits(outputs, self.member.kind, self.member.merge)).float()
 
 
 def _trace(graph: _Graph, example: tuple[Tensor, ...], format: str) -> bytes:

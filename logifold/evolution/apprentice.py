@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from logifold.errors import LogifoldError
 from logifold.models.composite import read_logits
-from logifold.society.calling import evaluating, labelled, map_tensors, weights_of
-from logifold.society.joining import Transform
+from logifold.society.calling import evaluating, labelled, weights_of
 from logifold.society.loaders import first_of_each, planned_rows
 from logifold.society.member import Member
+from logifold.society.running import Transform, run_member
 from logifold.training.chart import Chart
 from logifold.training.ranks import each_loader, from_every_rank
 from logifold.training.recipe import rate_factor
@@ -34,6 +34,7 @@ class Apprentice(Chart):
         score: Maps (rows, targets) validation logits to how good the epoch is.
         adversarial: The step of the fast gradient sign method on half of each batch, or 0.
         limit: Seconds of training, over which the schedule is then spread.
+        seed: Of dropout and augmentation under DDP, where Lightning seeds every child alike.
         answers: After a validation pass, its outputs in data set order.
         best: The ``score``, ``epoch``, ``logits`` and ``weights`` of the best epoch so far.
     """
@@ -46,6 +47,7 @@ class Apprentice(Chart):
         self.score: Callable[[Tensor], float] | None = None
         self.adversarial, self.seconds, self.batches = 0.0, 0.0, 0
         self.limit: float | None = None
+        self.seed: int | None = None
         self.answers = torch.empty(0)
         self.best: dict[str, Any] = {}
         self._pass: list[Tensor] = []
@@ -62,12 +64,8 @@ class Apprentice(Chart):
     def logits(self, inputs: Any) -> Tensor:
         """The member's (rows, targets) logits on raw inputs."""
         (transform,) = self._transform
-        dtype = next((w.dtype for w in self.net.parameters()), torch.float32)
-        inputs = map_tensors(
-            inputs if transform is None else transform(inputs),
-            lambda tensor: tensor.to(self.device, dtype if tensor.is_floating_point() else None),
-        )
-        return read_logits(self.net, inputs, self.member.place, self.member.kind, self.member.merge)
+        outputs = run_member(self.member, self.net, inputs, transform)
+        return read_logits(outputs, self.member.kind, self.member.merge)
 
     def _training_logits(self, inputs: Any, truth: Tensor) -> Tensor:
         if self.adversarial:
@@ -97,6 +95,8 @@ class Apprentice(Chart):
 
     def on_train_start(self) -> None:
         self._start = time.monotonic() - self.seconds
+        if self.seed is not None:
+            torch.manual_seed(self.seed + self.global_rank)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self.limit is not None:
@@ -116,6 +116,9 @@ class Apprentice(Chart):
         self._pass = []
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        if not self._pass and self.score is not None:
+            # Taken now, since a callback that averages weights swaps them back when the pass ends.
+            self._weights = {key: x.to("cpu", copy=True) for key, x in weights_of(self.net).items()}
         self._pass.append(self(labelled(batch, self.unpack)[0]).detach())
 
     def on_validation_epoch_end(self) -> None:
@@ -132,9 +135,8 @@ class Apprentice(Chart):
         self.log("val/score", score, prog_bar=True, sync_dist=True, reduce_fx="max")
         # In a tie the later epoch, which has trained more, wins.
         if score >= self.best.get("score", score):
-            weights = {key: tensor.to("cpu", copy=True) for key, tensor in weights_of(self.net).items()}
             self.best = {"score": score, "epoch": self.current_epoch, "logits": self.answers}
-            self.best["weights"] = weights
+            self.best["weights"] = self._weights
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["apprentice"] = [self.seconds, self.batches, self.best]

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.apprentice import Apprentice
 from logifold.evolution.training import Training
+from logifold.models.hooks import own_hooks, through_hooks
 from logifold.society.calling import labelled
-from logifold.society.joining import Transform
 from logifold.society.member import Member
 from logifold.society.networks import Networks
+from logifold.society.running import Transform
 from logifold.society.society import Society
 from logifold.training.recipe import Recipe
 from logifold.voting.baselines import overall_accuracy
@@ -92,6 +93,5 @@ class Child:
             torch.manual_seed(0)
             batch = next(iter(training._loader(torch.arange(min(8, len(training._rows))))))
             if (source := training._module) is not None:
-                source.trainer = training._trainer()
-                batch = source.on_after_batch_transfer(source.on_before_batch_transfer(batch, 0), 0)
+                batch = through_hooks(source, own_hooks(source), batch, torch.device("cpu"))
         return self.apprentice(training).eval().logits(labelled(batch, training.unpack)[0]).float()

@@ -18,7 +18,7 @@ from logifold.society.calling import Unpack, labelled
 from logifold.society.loaders import first_of_each, label_reader, planned_rows, require_whole_pass, sample_ids
 from logifold.society.networks import Build
 from logifold.society.society import Society
-from logifold.training.ranks import each_loader, on_rank_zero
+from logifold.training.ranks import each_loader, has_passing_ranks, on_rank_zero
 from logifold.training.recipe import Recipe
 from logifold.voting.targets import ClassName
 
@@ -26,6 +26,9 @@ T = TypeVar("T")
 
 KEEPS = ("best", "last", "coverage")
 _OVER_ALL_ROWS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+_SAME_PROCESSES = (
+    "Operations need the same processes from start to end. Use strategy='ddp' in a script, or one device."
+)
 _QUIET = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
 
 
@@ -62,8 +65,8 @@ class Training:
         check_numbers("Training", epochs=self.epochs or 0)
         if self.keep not in KEEPS:
             raise LogifoldError(f"`keep` must be one of {listing(KEEPS)}, not {self.keep!r}.")
-        if "spawn" in str(self.trainer.get("strategy")) or "fork" in str(self.trainer.get("strategy")):
-            raise LogifoldError("Operations need the same processes from start to end. Use strategy='ddp'.")
+        if any(word in str(self.trainer.get("strategy")) for word in ("spawn", "fork", "notebook")):
+            raise LogifoldError(_SAME_PROCESSES)
         self._module = self.train if isinstance(self.train, LightningDataModule) else None
         loaders: list[Any] = [self.train, self.val]
         if self._module is not None:
@@ -142,7 +145,8 @@ class Training:
 
     @cached_property
     def _ranks(self) -> Trainer:
-        trainer = self._trainer()
+        if has_passing_ranks(trainer := self._trainer()):
+            raise LogifoldError(_SAME_PROCESSES)
         if trainer.world_size > 1:
             # The other ranks exist only after a Trainer has run something.
             trainer.test(_Idle(), DataLoader([0]), verbose=False)  # type: ignore[arg-type]

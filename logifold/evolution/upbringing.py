@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.apprentice import Apprentice
@@ -26,6 +26,7 @@ from logifold.society.calling import weights_of
 from logifold.society.files import fingerprint
 from logifold.society.loaders import sample_ids
 from logifold.society.member import CUSTOM, Lineage, Member, check_name
+from logifold.society.running import precision_settings
 from logifold.society.society import Society
 from logifold.training.ranks import on_rank_zero
 from logifold.training.recipe import Recipe
@@ -66,6 +67,8 @@ class Upbringing:
         check_numbers(operation, **settings)
         given, self.recipe = training.recipe, training._recipe(recipe)
         self.labels, self._start = training._read_labels(society), time.monotonic()
+        # Starting the ranks may seed the program again, so it comes before `seeded`.
+        self._ranks = training._ranks
         self.limit: float | None = training._seconds
         emphasis = {str(key): value for key, value in (training.emphasis or {}).items()}
         settings |= {"keep": training.keep, "seed": training.seed} | (
@@ -126,7 +129,11 @@ class Upbringing:
         module = child.apprentice(training, self.recipe)
         module.train()
         loaders = adjust(module) if adjust else None
+        if self._ranks.world_size > 1:
+            module.seed = int(torch.randint(2**31, ()))
         train, val = loaders or (training._loader(rows, shuffle=True), training._val)
+        if module.seed is not None:
+            train = _dealt(train, self._ranks, module.seed)
         epochs = 0.0
         folder = self.society.path / UNFINISHED / fingerprint([self.key, [p.weights for p in parents]])
         if self.epochs:
@@ -138,7 +145,7 @@ class Upbringing:
             trainer = training._trainer(True, max_epochs=self.epochs, callbacks=callbacks)
             resume = folder / "latest.ckpt" if (folder / "latest.ckpt").exists() else None
             module.fit(trainer, train, None if module.score is None else val, resume)
-            epochs = min(self.epochs, module.batches * trainer.world_size / len(train))
+            epochs = min(self.epochs, module.batches / len(train))
         best, module.score = module.best, None
         if not best:
             best = {"logits": self.answers(module, val), "weights": weights_of(child.net)}
@@ -148,6 +155,7 @@ class Upbringing:
         # The clock of a resumed run includes the time before it was stopped.
         seconds = max(time.monotonic() - self._start, module.seconds)
         settings = self.settings | ({"recipe": asdict(self.recipe), "rows": len(rows)} if self.epochs else {})
+        settings |= precision_settings(module.trainer.precision, module.trainer.strategy.root_device)
         cost = {"seconds": round(seconds, 3), "epochs": round(epochs, 2)}
         # Preprocessing that could not be stored is found under the run's name.
         custom = child.member.transform == CUSTOM
@@ -217,6 +225,13 @@ class Upbringing:
         return lambda logits: float(
             cover(logits[rows], targets, labels, len(classes), accuracy).float().mean()
         )
+
+
+def _dealt(loader: DataLoader[Any], trainer: Trainer, seed: int) -> DataLoader[Any]:
+    """This rank's share of a loader. Lightning's own sampler would shuffle by the program's one seed."""
+    sampler: Any = DistributedSampler(loader.dataset, trainer.world_size, trainer.global_rank, seed=seed)
+    kept = ("batch_size", "drop_last", "collate_fn", "num_workers", "pin_memory", "worker_init_fn")
+    return DataLoader(loader.dataset, sampler=sampler, **{key: getattr(loader, key) for key in kept})
 
 
 class _Checkpoint(Callback):

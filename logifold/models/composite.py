@@ -10,6 +10,7 @@ from torch.nn import functional
 from logifold.errors import LogifoldError
 from logifold.limits import MAX_CLASSES
 from logifold.models.answering import call_network
+from logifold.models.batches import copy_inputs
 from logifold.models.classifier import check_count, check_size
 
 #: The layers that can be a network's last.
@@ -19,11 +20,8 @@ MAX_PARENTS = 64
 Make = Callable[[Mapping[str, Any]], nn.Module]
 
 
-def read_logits(
-    network: nn.Module, inputs: Any, place: str | None, kind: str, merge: Mapping[str, Any] | None
-) -> Tensor:
-    """A member's (rows, targets) logits, read from its network so that gradients pass."""
-    outputs = call_network(network, inputs, place)
+def read_logits(outputs: Tensor, kind: str, merge: Mapping[str, Any] | None) -> Tensor:
+    """A member's (rows, targets) logits, read from its network's outputs so that gradients pass."""
     if outputs.shape[1:] in ((), (1,)):
         second = outputs.reshape(-1, 1)
         if kind != "logits":
@@ -85,7 +83,12 @@ class Married(nn.Module):
 
     def forward(self, batch_of_inputs: Any) -> Tensor:
         pairs = zip(self.parents, self.readings, strict=True)
-        logits = [read_logits(parent, batch_of_inputs, **reading) for parent, reading in pairs]
+        logits = [
+            read_logits(
+                call_network(parent, copy_inputs(batch_of_inputs), how["place"]), how["kind"], how["merge"]
+            )
+            for parent, how in pairs
+        ]
         return self.head(torch.cat(logits, dim=1))
 
 

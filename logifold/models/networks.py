@@ -1,6 +1,7 @@
 """From plain settings to a network, and back."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,8 +12,11 @@ from torch import nn
 from logifold.errors import LogifoldError, listing
 from logifold.limits import MAX_CLASSES
 from logifold.models import composite, vision
+from logifold.models.answering import HOOK_LAYOUT
 from logifold.models.classifier import Classifier, check_count, check_counts, check_flag
+from logifold.models.copying import bare_network, copy_network
 from logifold.models.fast import fast
+from logifold.models.hooks import own_hooks
 from logifold.models.plain import mlp, simple_cnn
 from logifold.models.resnet import resnet_v1, resnet_v2
 from logifold.models.structure import structure
@@ -117,7 +121,7 @@ def build_network(settings: Mapping[str, Any], build: Build | None = None) -> nn
     if not isinstance(name, str):
         raise LogifoldError(f"A network's settings must be a mapping with a `name`, not {settings!r}.")
     if name == "custom":
-        return _custom(plain.get("run"), build or {})
+        return _custom(plain.get("run"), plain.get("hooks"), build or {})
     builder = _torchvision if name.startswith(vision.PREFIX) else (BUILDERS | COMPOSITES).get(name)
     if builder is None:
         raise LogifoldError(
@@ -143,18 +147,27 @@ def describe_network(module: nn.Module) -> dict[str, Any] | None:
     return settings
 
 
-def _custom(run: Any, build: Build) -> nn.Module:
+def _custom(run: Any, hooks: dict[str, Any] | None, build: Build) -> nn.Module:
     if not isinstance(run, str) or run not in build:
         raise LogifoldError(
             f"The run {run!r} has a network that logifold cannot rebuild by itself. "
             f"Pass build={{{run!r}: module}}, with the module or a function that makes it."
         )
     given = build[run]
-    net = copy.deepcopy(given) if isinstance(given, nn.Module) else given() if callable(given) else given
+    net = given() if callable(given) and not isinstance(given, nn.Module) else given
     if not isinstance(net, nn.Module):
         raise LogifoldError(
             f"build[{run!r}] gave a {type(net).__name__}. Pass a module, or a function that returns one."
         )
+    is_own, net = net is not given, bare_network(net, bool(hooks))
+    net = net if is_own else copy_network(net)
+    if lacking := [name for name in (hooks or {}).get("names", ()) if name not in own_hooks(net)]:
+        warnings.warn(
+            f"The run {run!r} changed its inputs in {listing(lacking)}, which the module in `build` lacks. "
+            "Pass the LightningModule that was trained.",
+            stacklevel=1,
+        )
+    vars(net)[HOOK_LAYOUT] = hooks
     return net
 
 

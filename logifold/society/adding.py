@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -13,10 +12,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from logifold.errors import LogifoldError, listing
+from logifold.models.copying import UncopyableError, copy_network
 from logifold.society.calling import Unpack, bare_network, weights_of
 from logifold.society.checkpoints import add_checkpoints
 from logifold.society.estimators import estimator_answers, estimator_labels, estimator_targets, is_estimator
-from logifold.society.joining import Answers, Transform, enrol, network_answers
+from logifold.society.joining import Answers, Transform, enrol, hooks_of, network_answers, network_settings
 from logifold.society.loaders import label_reader
 from logifold.society.mapping import LabelMapping, with_mapping
 from logifold.society.member import Lineage, Member, check_name
@@ -61,7 +61,7 @@ class Addition:
                 )
             return self._weights(Path(source).expanduser() if is_path else source, network)
         if isinstance(source, nn.Module):
-            member, module = self._network_member(source, is_saved=False), bare_network(source)
+            member, module = self._with_hooks(self._network_member(source, is_saved=False), source)
             return enrol(self.store, *self._validate(member, module), weights_of(module))
         if isinstance(source, Mapping) or (is_path and self._holds_weights(Path(source).expanduser())):
             raise LogifoldError(
@@ -99,6 +99,14 @@ class Addition:
             warnings.warn(f"{doubt}; the society's order is assumed.", stacklevel=1)
         return self._member("logits", None)
 
+    def _with_hooks(self, member: Member, module: nn.Module) -> tuple[Member, nn.Module]:
+        """The network to store. A `transform` takes the place of its batch hooks."""
+        if self.transform is None and (hooks := hooks_of(module, self.val, self.unpack)):
+            return replace(member, network=network_settings(module, self.name, hooks)), bare_network(
+                module, True
+            )
+        return member, bare_network(module)
+
     def _validate(self, member: Member, module: nn.Module) -> tuple[Member, Answers]:
         return network_answers(
             self.store, member, module, self.val, self.transform, self.unpack, self.mapping
@@ -110,7 +118,12 @@ class Addition:
             network = network() if is_maker else network
         if not isinstance(network, nn.Module):
             raise LogifoldError(f"{self.who}: `network` must be a module, or a function that makes one.")
-        member, module = self._network_member(network, is_saved=True), deepcopy(bare_network(network))
+        member, module = self._with_hooks(self._network_member(network, is_saved=True), network)
+        try:
+            module = copy_network(module)
+        except UncopyableError:
+            if not is_maker:
+                raise
         if isinstance(source, Path) and source.is_dir():
             return add_checkpoints(
                 self.store, member, source, module, lambda one: self._validate(one, module)

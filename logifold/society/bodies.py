@@ -58,6 +58,7 @@ def _key(member: Member, head: str) -> str:
     return fingerprint(
         [
             {key: value for key, value in settings.items() if key != "outputs"},
+            [member.lineage.settings.get("precision", "32-true")],
             [CUSTOM, member.run] if member.transform == CUSTOM else member.transform,
             {key: digest for key, digest in weights.items() if not key.startswith(f"{head}.")},
         ]

@@ -12,27 +12,20 @@ from torch.utils.data import DataLoader, Dataset
 
 from logifold.errors import LogifoldError
 from logifold.models import describe_network, describe_transform
+from logifold.models.answering import device_of
+from logifold.models.batches import copy_inputs
+from logifold.models.hooks import describe_hooks, own_hooks, through_hooks
 from logifold.models.pretrained import label_names
-from logifold.society.calling import (
-    Unpack,
-    bare_network,
-    call_network,
-    device_of,
-    evaluating,
-    labelled,
-    map_tensors,
-    weights_of,
-)
+from logifold.society.calling import Unpack, bare_network, evaluating, labelled, weights_of
 from logifold.society.labels import LabelReader
 from logifold.society.loaders import first_of_each, label_reader, planned_rows, require_whole_pass, sample_ids
 from logifold.society.mapping import LabelMapping, with_mapping
 from logifold.society.member import CUSTOM, Member
+from logifold.society.running import Transform, in_precision, present_precision, run_member
 from logifold.society.store import Store
 from logifold.voting.chance import require_home_rows, warn_if_chance
 from logifold.voting.outputs import as_tensor
 from logifold.voting.targets import ClassName, resolve_targets
-
-Transform = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -50,9 +43,24 @@ class Answers:
     sample_ids: list[str] | None = None
 
 
-def network_settings(network: nn.Module, run: str) -> dict[str, Any]:
+def network_settings(network: nn.Module, run: str, hooks: dict[str, Any] | None = None) -> dict[str, Any]:
     """The settings that rebuild a network: its own if they are known, or else a pointer to ``build[run]``."""
-    return describe_network(network) or {"name": "custom", "run": run}
+    custom = {"name": "custom", "run": run}
+    return {**custom, "hooks": hooks} if hooks else describe_network(network) or custom
+
+
+def hooks_of(module: nn.Module, val: Any, unpack: Unpack | None) -> dict[str, Any] | None:
+    """The layout for a module's batch hooks, if they change the inputs of a validation loader."""
+    module = bare_network(module, hooked=True)
+    if not (names := own_hooks(module)) or not isinstance(val, DataLoader):
+        return None
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), evaluating(module.modules()):
+        for batch in val:
+            hooked = through_hooks(
+                module, names, copy_inputs(batch), device_of(module) or torch.device("cpu")
+            )
+            return describe_hooks(names, batch, hooked, unpack)
+    return None
 
 
 def run_over(
@@ -73,7 +81,7 @@ def run_over(
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         for batch in val:
             inputs, truth = labelled(batch, unpack)
-            outputs.append(as_tensor(answer(inputs), who).cpu())
+            outputs.append(as_tensor(answer(inputs), who).to("cpu", copy=True))
             labels.append(reader(truth).cpu())
     if not outputs:
         raise LogifoldError(f"{who}: the validation loader is empty.")
@@ -93,16 +101,13 @@ def network_answers(
     mapping: LabelMapping | None = None,
 ) -> tuple[Member, Answers]:
     """Run a network on the validation loader, on its own device, and complete its member's record."""
-    device = device_of(network)
-    dtype = next((weight.dtype for weight in network.parameters() if weight.is_floating_point()), None)
-
-    def place(tensor: Tensor) -> Tensor:
-        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+    lineage = replace(member.lineage, settings=member.lineage.settings | present_precision(network))
+    member = replace(member, lineage=lineage, network=member.network or network_settings(network, member.run))
 
     def answer(inputs: Any) -> Tensor:
         nonlocal member
-        inputs = inputs if transform is None else transform(inputs)
-        outputs = call_network(network, map_tensors(inputs, place), member.place)
+        with in_precision(member, device_of(network) or torch.device("cpu")):
+            outputs = run_member(member, network, inputs, transform)
         # On the first batch, so that a misspelt label does not wait for the whole pass.
         if mapping is not None and member.merge is None:
             member = with_mapping(member, mapping, outputs, label_names(network, outputs.shape[-1]))
@@ -111,12 +116,7 @@ def network_answers(
     with evaluating(network.modules()):
         answers = run_over(answer, val, store.header["classes"], unpack, f"Chart {member.name!r}")
     steps = None if transform is None else describe_transform(transform)
-    member = replace(
-        member,
-        network=member.network or network_settings(network, member.run),
-        transform=CUSTOM if transform is not None and steps is None else steps,
-    )
-    return member, answers
+    return replace(member, transform=CUSTOM if transform is not None and steps is None else steps), answers
 
 
 def add_network(

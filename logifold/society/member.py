@@ -87,7 +87,11 @@ class Member:
     @classmethod
     def from_document(cls, content: dict[str, Any]) -> "Member":
         """The inverse of `to_document`."""
-        return cls(**{**content, "lineage": Lineage(**content["lineage"])})
+        lineage, network = Lineage(**content["lineage"]), content.get("network")
+        # A record without `hardware` says nothing of batch hooks, though they shaped a harvest's outputs.
+        if lineage.operation == "harvest" and "hardware" not in lineage.settings and "run" in (network or {}):
+            network = {"hooks": {}, **content["network"]}
+        return cls(**{**content, "lineage": lineage, "network": network})
 
     def references(self) -> list[str]:
         """Every stored tensor that it needs."""

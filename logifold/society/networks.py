@@ -1,8 +1,7 @@
 """Running stored members on new inputs, within a bounded memory."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from copy import deepcopy
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +10,10 @@ from torch import Tensor, nn
 
 from logifold.errors import DamageError, LogifoldError, listing
 from logifold.models import build_network, build_transform
-from logifold.society.calling import bare_network, call_network, map_tensors, weights_of
+from logifold.society.calling import weights_of
 from logifold.society.files import fingerprint
-from logifold.society.joining import Transform
 from logifold.society.member import CUSTOM, Member
+from logifold.society.running import Transform, in_precision, member_precision, run_member
 from logifold.society.tensors import contents
 
 if TYPE_CHECKING:
@@ -57,6 +56,9 @@ class Networks:
         self._shells: dict[str, _Shell] = {}
         self._kept: dict[str, Tensor] = {}
         self._kept_bytes = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_shells": {}, "_kept": {}, "_kept_bytes": 0}
 
     def to(self, device: torch.device) -> None:
         """Run on this device from now on."""
@@ -119,7 +121,7 @@ class Networks:
     def outputs(self, member: Member, batches: Iterable[Any], keep: bool = False) -> Tensor:
         """Like `logits`, but as the network gives them, unchecked."""
         self._load(member, self._shell(member), keep)
-        return torch.cat(list(self._run(member, batches)))
+        return torch.cat(self._run(member, batches))
 
     def features(self, member: Member, head: str, batches: Iterable[Any], keep: bool = False) -> Tensor:
         """The (rows, features) that the member's layer named ``head`` reads."""
@@ -134,53 +136,46 @@ class Networks:
         """What that layer alone makes of (rows, features). No other weight is loaded."""
         shell = self._shell(member)
         self._load(member, shell, keep, f"{head}.")
-        return shell.module.get_submodule(head)(features)
+        with in_precision(member, self.device):
+            return shell.module.get_submodule(head)(features)
 
     @torch.no_grad()
     def ends_in(self, member: Member, head: str, inputs: Any) -> bool:
         """Whether, on this batch, the member's outputs are what that layer gave in its only call."""
-        calls: list[tuple[Any, Tensor, Tensor]] = []
-        layer = self.module(member).get_submodule(head)
-        with layer.register_forward_hook(lambda _, given, made: calls.append((given, made, made.clone()))):
+        calls: list[tuple[Any, Tensor]] = []
+
+        def mark(_: nn.Module, given: Any, made: Tensor) -> Tensor:
+            # Values that no later step would leave alone, as a clamp or a ReLU might the real ones.
+            marked = torch.linspace(-99, 99, made.numel(), device=made.device).to(made).view_as(made)
+            calls.append((given, marked.clone()))
+            return marked
+
+        with self.module(member).get_submodule(head).register_forward_hook(mark):
             (outputs,) = self._run(member, [inputs])
-        if len(calls) != 1:
-            return False
-        given, made, untouched = calls[0]
-        return len(given) == 1 and outputs is made and torch.equal(outputs, untouched)
+        return len(calls) == 1 and len(calls[0][0]) == 1 and torch.equal(outputs, calls[0][1])
 
-    def _run(self, member: Member, batches: Iterable[Any]) -> Iterator[Tensor]:
-        shell, transform = self._shell(member), self.transform(member)
-        dtype = next((t.dtype for t in shell.tensors.values() if t.is_floating_point()), torch.float32)
-
-        def place(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, dtype if tensor.is_floating_point() else None)
-
+    def _run(self, member: Member, batches: Iterable[Any]) -> list[Tensor]:
+        module, transform = self.module(member), self.transform(member)
+        outputs = []
         for inputs in batches:
-            placed = map_tensors(transform(inputs) if transform else inputs, place)
-            yield call_network(shell.module, placed, member.place)
+            with in_precision(member, self.device):
+                outputs.append(run_member(member, module, inputs, transform).to(self.device))
+        return outputs
 
     def _make(self, member: Member) -> nn.Module:
         if member.network is None:
             raise LogifoldError(
                 f"The member {member.name!r} has outputs but no weights, so it cannot be run."
             )
-
-        def maker(given: Maker) -> Callable[[], nn.Module]:
-            return lambda: (
-                deepcopy(bare_network(given)) if isinstance(given, nn.Module) else bare_network(given())
-            )
-
         # Making a network draws random weights, which must not shift the caller's seeded stream.
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            return build_network(
-                member.network, {run: maker(given) for run, given in self.given.items()}
-            ).eval()
+            return build_network(member.network, self.given).eval()
 
     def _shell(self, member: Member) -> _Shell:
-        key = fingerprint(member.network)
-        if key not in self._shells:
-            with torch.inference_mode(False):
-                module = self._make(member).to(self.device)
+        dtype = member_precision(member, self.device)[0]
+        if (key := fingerprint([member.network, str(dtype)])) not in self._shells:
+            with torch.inference_mode(False), in_precision(member, self.device):
+                module = self._make(member).to(self.device, dtype)
             self._shells[key] = _Shell(module, weights_of(module))
         return self._shells[key]
 

@@ -254,9 +254,23 @@ class Society:
 
         extend(self, classes, val, build, unpack)
 
-    def check(self) -> list[str]:
-        """Read every file, and return a sentence for each thing that is damaged."""
-        return find_damage(self.path)
+    def check(self, val: Any = None, build: "Build | None" = None, unpack: Unpack | None = None) -> list[str]:
+        """Read every file, and return a sentence for each thing that is wrong.
+
+        Args:
+            val: The validation loader, or its data module. With it, every member that has weights is run on
+                the first rows, and must give the outputs that it stored.
+            build: The networks that the society cannot rebuild, as for `LogifoldModule`.
+            unpack: Gives a batch's ``(inputs, labels)``.
+        """
+        from logifold.society.checking import check_members
+        from logifold.society.networks import Networks
+
+        if val is None and build is not None:
+            raise LogifoldError("check: running the members needs their validation loader. Pass `val` too.")
+        if (damage := find_damage(self.path)) or val is None:
+            return damage
+        return check_members(Networks(self, build, memory=0), self.members, val, unpack)
 
     def _tell(self, sentence: str) -> None:
         """Add an event to the story. Members' joining is not told, since their records say it."""

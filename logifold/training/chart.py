@@ -39,9 +39,6 @@ class Chart(LightningModule):
         unpack: Gives a batch's ``(inputs, labels)``.
     """
 
-    owner: Tensor
-    class_weight: Tensor
-
     def __init__(
         self,
         net: nn.Module,
@@ -57,7 +54,8 @@ class Chart(LightningModule):
         self.classes = list(check_classes(classes))
         positions = resolve_targets(self.classes, targets, type(net).__name__)
         self.targets = name_targets(self.classes, positions)
-        self.register_buffer("owner", owners(positions, len(self.classes)), persistent=False)
+        # Not buffers, which a callback would average and a Trainer would cast.
+        self.owner = owners(positions, len(self.classes))
         self._partial = bool((self.owner < 0).any())
         for name, weight in (emphasis or {}).items():
             if name not in self.classes or not weight > 0:
@@ -65,7 +63,7 @@ class Chart(LightningModule):
                     f"`emphasis` maps classes to positive weights, not {name!r} to {weight!r}."
                 )
         weights = [float((emphasis or {}).get(name, 1)) for name in self.classes]
-        self.register_buffer("class_weight", torch.tensor(weights), persistent=False)
+        self.class_weight = torch.tensor(weights)
         self._loss, self._accuracy = MeanMetric("ignore"), MeanMetric("ignore")
         self._readers: dict[str, LabelReader] = {}
         self._rows_left = float("inf")
@@ -144,7 +142,9 @@ class Chart(LightningModule):
     def _positions(self, labels: Any, stage: str, loaders: Any) -> Tensor:
         if stage not in self._readers:
             self._readers[stage] = label_reader(self.classes, each_loader(loaders)[0])
-        return self._readers[stage](labels).to(self.owner.device)
+        if self.owner.device != self.device:
+            self.owner, self.class_weight = self.owner.to(self.device), self.class_weight.to(self.device)
+        return self._readers[stage](labels).to(self.device)
 
     def _measure(
         self, batch: Any, batch_idx: int, number: int, stage: str, loaders: Any
@@ -154,7 +154,11 @@ class Chart(LightningModule):
         if number == 0:
             if batch_idx == 0:
                 self._rows_left = unpadded_rows(each_loader(loaders)[0])
-            truth = self.owner[self._positions(labels, stage, loaders)]
+                # True half precision casts the running sums too, which then stop growing at a few hundred.
+                for mean in (self._loss, self._accuracy):
+                    mean.set_dtype(torch.float32)
+            labels = self._positions(labels, stage, loaders)
+            truth = self.owner[labels]
             counted = (truth >= 0) & (torch.arange(len(truth), device=truth.device) < self._rows_left)
             self._rows_left -= len(truth)
             self._loss.update(self._losses(logits, truth.clamp(min=0)), counted.float())

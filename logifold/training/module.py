@@ -9,6 +9,7 @@ import torch
 from lightning import LightningModule
 
 from logifold.errors import LogifoldError
+from logifold.models.batches import copy_inputs
 from logifold.report.evaluation import Evaluation, Observations, Panel, fit_rivals
 from logifold.society.bodies import Body, shared_bodies
 from logifold.society.calling import Unpack, count_inputs, labelled, split_batch, tensors_in
@@ -19,8 +20,9 @@ from logifold.society.member import Member
 from logifold.society.networks import MEMORY_BUDGET, Build, Networks
 from logifold.society.society import Committee, Society
 from logifold.training.dashboards import log_views
-from logifold.training.passes import BatchVote, Pass, plan_pass
-from logifold.training.ranks import on_rank_zero
+from logifold.training.passes import BatchVote, Pass, plan_pass, warn_without_datamodule
+from logifold.training.ranks import has_passing_ranks, on_rank_zero
+from logifold.training.transport import Mailbox, reach_society
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
 from logifold.voting.vote import Reasons, Vote
@@ -40,9 +42,6 @@ class LogifoldModule(LightningModule):
         build: Per run, a module or a function that makes one, for networks that the society cannot rebuild.
         unpack: Gives a batch's ``(inputs, labels)``.
         memory: Bytes of weights that stay loaded between calls of `forward`.
-
-    Attributes:
-        evaluation: After ``validate`` or ``test``, every method's answers in input order, on every rank.
     """
 
     def __init__(
@@ -59,7 +58,8 @@ class LogifoldModule(LightningModule):
         super().__init__()
         self.society = society if isinstance(society, Society) else Society(society)
         self.accuracy, self.committee, self.unpack = check_accuracy(accuracy), committee, unpack
-        self.evaluation: Evaluation | None = None
+        self._evaluation: Evaluation | None = None
+        self._mail = Mailbox()
         self._networks = Networks(self.society, build, memory)
         # Held in a dict and not as submodules, where a Trainer would cast their float64 cutoffs.
         self._rules = {"wanted": make_rule(rule)}
@@ -67,6 +67,23 @@ class LogifoldModule(LightningModule):
         self._bodies: dict[str, Body] | None = None
         self._fitted_to: object = None
         self._pass = Pass(None)
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        """After ``validate`` or ``test``, every method's answers in input order, on every rank."""
+        if (posted := self._mail.take("evaluation")) is not None:
+            (rule, *rivals), *rest = posted
+            panel = Panel(self.society.evidence(list(rule.atlas.charts)), rule, rivals)
+            self._evaluation = Evaluation(panel, *rest, society=self.society)
+        return self._evaluation
+
+    @evaluation.setter
+    def evaluation(self, evaluation: Evaluation | None) -> None:
+        self._evaluation = evaluation
+
+    def __getstate__(self) -> dict[str, Any]:
+        # An evaluation reads the society's files through closures, and ddp_spawn pickles the module.
+        return super().__getstate__() | {"_evaluation": None, "_pass": Pass(None)}
 
     def forward(self, inputs: Any) -> Vote:
         """Vote on a batch of raw inputs. A member runs only on the rows where the rule needs it."""
@@ -82,10 +99,14 @@ class LogifoldModule(LightningModule):
     def gather(self, predictions: Iterable[Any] | None) -> Vote:
         """Join what ``trainer.predict`` returned into one `Vote` in input order. Call it on every rank."""
         if not predictions:
+            if (vote := self._mail.take("vote")) is not None:
+                return vote
             raise LogifoldError(
                 "There is nothing to gather. Pass what trainer.predict(module, loader) returned."
             )
-        mine = Vote.concatenate([batch.result() for batch in predictions])
+        mine = Vote.concatenate(
+            [batch if isinstance(batch, Vote) else batch.result() for batch in predictions]
+        )
         order, shares = self._pass.in_input_order(self.trainer, len(mine), mine)
         return Vote.concatenate(shares)[order]
 
@@ -107,6 +128,8 @@ class LogifoldModule(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int) -> BatchVote:
         self._pass.promised.append(promise := BatchVote(self._flush))
+        if has_passing_ranks(self.trainer):
+            self._pass.answered.append(promise)
         self._queue((self.unpack or split_batch)(batch)[0])
         return promise
 
@@ -118,6 +141,9 @@ class LogifoldModule(LightningModule):
 
     def on_predict_epoch_end(self) -> None:
         self._flush()
+        if has_passing_ranks(self.trainer):
+            # Lightning returns no predictions from such ranks.
+            self._mail.post(self.trainer, "vote", self.gather(self._pass.answered))
 
     def _refresh(self) -> None:
         """Fit the rule again if the society has changed."""
@@ -146,6 +172,8 @@ class LogifoldModule(LightningModule):
 
         # Another process may be adding members, so all ranks take rank 0's view of the society.
         self._rules["fitted"], self._voters, rivals = on_rank_zero(self.trainer, fit)
+        self.society = self._networks.society = reach_society(self.trainer, self.society, self._voters)
+        warn_without_datamodule(self, self._voters.values())
         rule, self._reader = self._placed_rule(), label_reader(self.society.classes, loader)
         self._pass, self._bodies = planned, None
         if compare:
@@ -172,7 +200,8 @@ class LogifoldModule(LightningModule):
         return vote
 
     def _queue(self, inputs: Any) -> None:
-        self._pass.waiting.append(inputs)
+        # A loader may write its next batch into the same memory.
+        self._pass.waiting.append(copy_inputs(inputs))
         rule = self._rules["fitted"]
         width = max(rule.values_per_row(), sum(map(len, rule.atlas.charts.values())))
         outputs = 4 * count_inputs(inputs) * width
@@ -204,9 +233,12 @@ class LogifoldModule(LightningModule):
             Observations.concatenate([share[0] for share in shares]),
             torch.cat([s[1] for s in shares]),
         )
-        self.evaluation = Evaluation(self._pass.panel.to("cpu"), observed[order], labels[order])
+        self._evaluation = done = Evaluation(self._pass.panel.to("cpu"), observed[order], labels[order])
         self._pass = Pass(None)
-        scalars = {f"{stage}/{key}": value for key, value in self.evaluation.scalars().items()}
+        scalars = {f"{stage}/{key}": value for key, value in done.scalars().items()}
         # Every rank holds the same values, which their maximum leaves exact.
         self.log_dict(scalars, sync_dist=True, reduce_fx="max")
         log_views(self, stage)
+        if has_passing_ranks(self.trainer):
+            rules = list(done.panel.rules.values())
+            self._mail.post(self.trainer, "evaluation", (rules, done.observed, done.labels, done.ids))

@@ -1,17 +1,20 @@
 """One pass of a Trainer over a loader, whose batches wait so that each member is loaded once for many."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from logifold.errors import LogifoldError
+from logifold.errors import LogifoldError, listing
+from logifold.models.hooks import own_hooks
 from logifold.report.evaluation import Observations, Panel
 from logifold.society.loaders import first_of_each, planned_rows
+from logifold.society.member import Member
 from logifold.training.ranks import each_loader, from_every_rank
 from logifold.voting.vote import Vote
 
@@ -29,6 +32,11 @@ class BatchVote:
             self._flush()
         assert self._vote is not None
         return self._vote
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Saved or copied, it is a plain `Vote`, without the chunk that its tensors are views of."""
+        vote = self.result()
+        return Vote, tuple(vars(vote[torch.arange(len(vote))]).values())
 
     def _settle(self, vote: Vote) -> None:
         self._vote, self._flush = vote, None
@@ -49,6 +57,7 @@ class Pass:
     waiting: list[Any] = field(default_factory=list)
     waiting_bytes: int = 0
     promised: list[BatchVote] = field(default_factory=list)
+    answered: list[BatchVote] = field(default_factory=list)
     labels: list[Tensor] = field(default_factory=list)
     observed: list[Observations] = field(default_factory=list)
 
@@ -74,3 +83,14 @@ def plan_pass(trainer: Trainer, loaders: Any, predicting: bool) -> tuple[Any, Pa
             "Under DDP every sample can count once only with a map-style data set and no random sampler."
         )
     return loader, Pass(rows)
+
+
+def warn_without_datamodule(module: LightningModule, members: Iterable[Member]) -> None:
+    """A data module's batch hooks belong to the data, and its loaders alone give other inputs."""
+    needed = {member.lineage.settings.get("datamodule") for member in members} - {None}
+    if needed and not own_hooks(getattr(module.trainer, "datamodule", None)) and not own_hooks(module):
+        warnings.warn(
+            f"Some members were validated on inputs that the batch hooks of {listing(needed)} had changed, "
+            "and these inputs pass through no such hook. Give the Trainer `datamodule`, not its loader.",
+            stacklevel=1,
+        )

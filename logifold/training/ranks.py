@@ -1,10 +1,10 @@
 """Agreeing across DDP ranks, and counting every sample exactly once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from lightning import Trainer
-from torch import distributed
+from torch import Tensor, distributed
 from torch.utils.data import DistributedSampler
 
 from logifold.errors import LogifoldError
@@ -35,6 +35,24 @@ def on_rank_zero(trainer: Trainer, action: Callable[[], T]) -> T:
     if isinstance(outcome, LogifoldError):
         raise outcome
     return outcome
+
+
+def has_passing_ranks(trainer: Trainer) -> bool:
+    """Whether the ranks are processes that end with each call, as under ddp_notebook and ddp_spawn."""
+    return getattr(trainer.strategy, "_start_method", "popen") != "popen"
+
+
+def from_rank_zero(trainer: Trainer, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Give live tensors rank 0's values. Returns copies of those that were overwritten."""
+    theirs = on_rank_zero(trainer, lambda: {key: tensor.cpu() for key, tensor in tensors.items()})
+    own = {
+        key: tensor.clone()
+        for key, tensor in tensors.items()
+        if key in theirs and tensor.shape == theirs[key].shape and not tensor.cpu().equal(theirs[key])
+    }
+    for key in own:
+        tensors[key].copy_(theirs[key])
+    return own
 
 
 def unpadded_rows(loader: Any) -> float:

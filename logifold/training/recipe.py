@@ -111,6 +111,8 @@ def _optimizer(recipe: Recipe, net: "nn.Module", precision: str) -> "Optimizer":
     if recipe.optimizer == "muon":
         optimizer = Muon(groups, momentum=recipe.momentum, bf16=precision.startswith("bf16"), **shared)
     elif recipe.optimizer == "sgd":
+        # The fused kernel fails on a weight that got no gradient in the first step, as under LayerDrop.
+        shared["fused"] = False
         optimizer = optim.SGD(groups, momentum=recipe.momentum, nesterov=recipe.momentum > 0, **shared)
     else:
         kind = optim.AdamW if recipe.optimizer == "adamw" else optim.Adam

@@ -1,25 +1,20 @@
 """What harvesting needs of a Trainer's validation loop: a whole pass, in a known order."""
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-import torch
-from lightning import LightningModule, Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, StochasticWeightAveraging
 
 from logifold.errors import LogifoldError
-from logifold.society.calling import call_network
-from logifold.society.loaders import first_of_each, planned_rows, require_whole_pass
-from logifold.society.member import Member
+from logifold.society.loaders import planned_rows, require_whole_pass
 from logifold.training.ranks import each_loader, from_every_rank
 
 
 @contextmanager
-def _validating(trainer: Trainer) -> Iterator[Any]:
+def validating(trainer: Trainer) -> Iterator[Any]:
     stage = trainer.state.stage
     trainer.validating = True
     try:
@@ -29,18 +24,17 @@ def _validating(trainer: Trainer) -> Iterator[Any]:
 
 
 def require_validation(trainer: Trainer, who: str) -> None:
-    """Refuse a fit that will never validate."""
-    period, last = trainer.check_val_every_n_epoch or 1, trainer.max_epochs or -1
-    if not trainer.enable_validation or 0 < last < period:
+    """Refuse a fit that cannot validate."""
+    if not trainer.enable_validation:
         raise LogifoldError(
             f"{who} needs a validation loop, and this fit has none. Give the module a validation_step and "
-            "the Trainer a validation loader, and check limit_val_batches and check_val_every_n_epoch."
+            "the Trainer a validation loader, and check limit_val_batches."
         )
 
 
 def whole_loader(trainer: Trainer, who: str) -> Any:
     """The first validation loader, once all ranks agree that together they see each of its rows."""
-    with _validating(trainer) as loop:
+    with validating(trainer) as loop:
         # Lightning puts this off until the first epoch that validates, too late to warn anyone.
         loop.setup_data()
         loader, batches = each_loader(trainer.val_dataloaders)[0], (*loop.max_batches, 0)[0]
@@ -49,38 +43,6 @@ def whole_loader(trainer: Trainer, who: str) -> Any:
         rows = list(islice(rows, int(batches) * (loader.batch_size or 1)))
     require_whole_pass(from_every_rank(trainer, rows), loader, who)
     return loader
-
-
-def read_labels(trainer: Trainer, loader: Any, read: Callable[[Any], Tensor]) -> Tensor:
-    """All ranks' labels in data set order, (rows,), without disturbing the run's random numbers."""
-    with isolate_rng():
-        labels = torch.cat([read(batch).cpu() for batch in loader])
-    shares = from_every_rank(trainer, (torch.tensor(planned_rows(loader)), labels))
-    rows, labels = map(torch.cat, zip(*shares, strict=True))
-    return labels[first_of_each(rows)]
-
-
-def warn_unless_repeatable(
-    trainer: Trainer, module: LightningModule, inputs: Any, logits: Tensor, member: Member
-) -> None:
-    """A stored member answers new inputs through ``forward``, so that must give the harvested outputs."""
-    try:
-        with trainer.precision_plugin.forward_context():
-            again = call_network(module, inputs, member.place)
-        fault = (
-            None
-            if again.shape == logits.shape and again.float().allclose(logits.float(), 0.05, 0.05)
-            else "differ"
-        )
-    except Exception as error:  # Whatever a user's forward raises, their training goes on.
-        fault = f"cannot be repeated ({type(error).__name__}: {error})"
-    if fault:
-        warnings.warn(
-            f"The outputs that {member.run!r} gives in validation_step {fault} when the module is called on "
-            "the same inputs. To run its members on new inputs, pass in `build` a module whose forward does "
-            "what validation_step does.",
-            stacklevel=1,
-        )
 
 
 def validation_is_due(trainer: Trainer, batch_idx: int) -> bool:
@@ -99,9 +61,37 @@ def validate_now(trainer: Trainer) -> None:
 
     Lightning skips the pass that was due when it resumes from a checkpoint written just before it.
     """
-    with _validating(trainer) as loop:
+    with validating(trainer) as loop:
         progress, restarting = loop.batch_progress.state_dict(), loop.restarting
         loop.restarting = False
         loop.run()
         loop.batch_progress.load_state_dict(progress)
         loop.restarting = restarting
+
+
+def ends_with_average(trainer: Trainer) -> bool:
+    """Whether SWA has just put in its average. With batch norm it does so earlier, and validates it."""
+    return any(
+        trainer.max_epochs == -1 or trainer.current_epoch - 1 == callback.swa_end
+        for callback in trainer.callbacks  # type: ignore[attr-defined]
+        if isinstance(callback, StochasticWeightAveraging)
+    )
+
+
+class LastPass(Callback):
+    """Validates the weights that a fit ends with, for one listener, unseen by checkpoints and early stopping.
+
+    It joins the Trainer's callbacks during ``on_train_end``, so it follows all that still change the weights.
+    """
+
+    def __init__(self, listener: Callback) -> None:
+        self.listener = listener
+
+    def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        callbacks = [callback for callback in trainer.callbacks if callback is not self]
+        deaf = (Checkpoint, EarlyStopping, type(self.listener))
+        trainer.callbacks = [*(c for c in callbacks if not isinstance(c, deaf)), self.listener]
+        try:
+            validate_now(trainer)
+        finally:
+            trainer.callbacks = callbacks

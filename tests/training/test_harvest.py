@@ -47,7 +47,7 @@ def assert_weights_give_the_logits(society, build, tolerance=1e-5):
     networks, evidence = Networks(society, build), society.evidence()
     for name, member in society.members.items():
         again = networks.logits(member, [INPUTS])
-        assert torch.allclose(again, evidence.logits[name].float(), atol=tolerance), name
+        assert torch.allclose(again.float(), evidence.logits[name].float(), atol=tolerance), name
     assert torch.equal(evidence.labels, LABELS)
 
 
@@ -106,7 +106,7 @@ def test_a_forward_that_differs_from_validation_gets_a_warning(society):
 def test_mixed_precision(society):
     fit(Own(), Harvest(society, "run"), precision="bf16-mixed", max_epochs=1)
     assert society.evidence().logits["run/epoch-000"].dtype == torch.bfloat16
-    assert_weights_give_the_logits(society, {"run": Own}, tolerance=0.1)
+    assert_weights_give_the_logits(society, {"run": Own})
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.long)])
@@ -209,7 +209,6 @@ class Stream(IterableDataset):
     ("options", "message"),
     [
         ({"limit_val_batches": 0}, "needs a validation loop"),
-        ({"check_val_every_n_epoch": 9}, "needs a validation loop"),
         ({"limit_val_batches": 3}, "partial"),
         ({"val": loader(121, 1, drop_last=True)}, "partial"),
         ({"val": loader(121, 1, shuffle=True)}, "reshuffles"),

@@ -1,15 +1,29 @@
-"""Read every file of a society and name what is damaged. The status is 2 if anything is."""
+"""Read every file of a society and run each member. The status is 2 if anything is wrong.
 
-from dataclasses import dataclass
+Members run on a few validation rows: those of the run that made the society, of data=NAME, or of
+val=module:function."""
 
-from logifold.errors import DamageError
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from logifold.cli.networks import imported, read_build, running
+from logifold.cli.settings import read_settings
+from logifold.data.settings import DataSettings
+from logifold.errors import DamageError, LogifoldError
+
+if TYPE_CHECKING:
+    from logifold.society.society import Society
 
 ARGUMENTS = ("SOCIETY",)
 
 
 @dataclass
 class Settings:
-    pass
+    #: module:function that gives your own validation loader or data module.
+    val: str | None = None
+    #: For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or hf:NAME.
+    build: dict[str, str] = field(default_factory=dict)
+    data: DataSettings = field(default_factory=DataSettings)
 
 
 def main(path: str, overrides: list[str]) -> None:
@@ -19,3 +33,30 @@ def main(path: str, overrides: list[str]) -> None:
     if problems := society.check():
         raise DamageError("\n  ".join([f"The society at {path} is damaged:", *problems]))
     print(f"The society at {path} is whole: {len(society)} members.")
+    if not (able := [member for member in society.members.values() if member.weights is not None]):
+        return
+    try:
+        settings, val = _validation(society, overrides)
+        build = read_build(settings.build, society, able)
+    except LogifoldError as error:
+        if overrides:
+            raise
+        print(f"No member was run. {error}")
+        return
+    if problems := society.check(val, build):
+        raise LogifoldError("\n  ".join(["Some members fail when they are run:", *problems]))
+    print(f"{len(able)} were run, and gave the outputs that they stored.")
+
+
+def _validation(society: "Society", overrides: list[str]) -> tuple[Settings, Any]:
+    from logifold.cli.origin import settings_with_data
+
+    if not any(item.startswith("val=") for item in overrides):
+        settings = settings_with_data(Settings, society, overrides)
+        from logifold.data.load import load_data
+
+        return settings, load_data(settings.data)
+    settings = read_settings(Settings, overrides)
+    given = imported(str(settings.val))
+    with running(str(settings.val), "It must take no arguments."):
+        return settings, given() if callable(given) else given
