@@ -37,7 +37,8 @@ def copy_network(module: nn.Module) -> nn.Module:
             layer._modules[name] = getattr(child, "_orig_mod", child)
         if "_compiler_ctx" in vars(layer):
             vars(layer)["_compiler_ctx"] = None
-        for table in (vars(layer), layer._forward_hooks, layer._forward_pre_hooks):
+        tables: list[dict[Any, Any]] = [vars(layer), layer._forward_hooks, layer._forward_pre_hooks]
+        for table in tables:
             table.update({key: _rebound(f, copies) for key, f in table.items() if type(f) is FunctionType})
     return copy
 

@@ -72,9 +72,9 @@ class LogifoldModule(LightningModule):
     def evaluation(self) -> Evaluation | None:
         """After ``validate`` or ``test``, every method's answers in input order, on every rank."""
         if (posted := self._mail.take("evaluation")) is not None:
-            (rule, *rivals), *rest = posted
+            (rule, *rivals), observed, labels, ids = posted
             panel = Panel(self.society.evidence(list(rule.atlas.charts)), rule, rivals)
-            self._evaluation = Evaluation(panel, *rest, society=self.society)
+            self._evaluation = Evaluation(panel, observed, labels, ids, self.society)
         return self._evaluation
 
     @evaluation.setter
