@@ -4,7 +4,7 @@ import io
 import json
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.resources import files
 from importlib.util import find_spec
 from os import PathLike
@@ -32,7 +32,7 @@ SUFFIXES = {"torch": "pt2", "onnx": "onnx"}
 
 def export(
     society: Society | str | PathLike[str],
-    inputs: Tensor | Mapping[str, Tensor] | Sequence[Tensor],
+    inputs: Tensor | Mapping[str, Tensor] | tuple[Tensor, ...],
     out: str | PathLike[str],
     committee: str = "fast",
     *,
@@ -54,7 +54,8 @@ def export(
     society = society if isinstance(society, Society) else Society(society)
     check_format(format)
     named: dict[Any, Any] = items_of(inputs) or {None: inputs}
-    if not named or not all(isinstance(x, Tensor) and x.ndim and len(x) for x in named.values()):
+    # A list is how a loader gives inputs and labels together.
+    if isinstance(inputs, list) or not all(isinstance(x, Tensor) and x.ndim and len(x) for x in named.values()):
         raise LogifoldError(
             "`inputs` must be one batch of raw inputs: a tensor, or a dict or tuple of tensors."
         )

@@ -1,7 +1,7 @@
 """Running stored members on new inputs, within a bounded memory."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -121,7 +121,7 @@ class Networks:
     def outputs(self, member: Member, batches: Iterable[Any], keep: bool = False) -> Tensor:
         """Like `logits`, but as the network gives them, unchecked."""
         self._load(member, self._shell(member), keep)
-        return torch.cat(self._run(member, batches))
+        return torch.cat(list(self._run(member, batches)))
 
     def features(self, member: Member, head: str, batches: Iterable[Any], keep: bool = False) -> Tensor:
         """The (rows, features) that the member's layer named ``head`` reads."""
@@ -154,13 +154,12 @@ class Networks:
             (outputs,) = self._run(member, [inputs])
         return len(calls) == 1 and len(calls[0][0]) == 1 and torch.equal(outputs, calls[0][1])
 
-    def _run(self, member: Member, batches: Iterable[Any]) -> list[Tensor]:
+    def _run(self, member: Member, batches: Iterable[Any]) -> Iterator[Tensor]:
         module, transform = self.module(member), self.transform(member)
-        outputs = []
         for inputs in batches:
             with in_precision(member, self.device):
-                outputs.append(run_member(member, module, inputs, transform).to(self.device))
-        return outputs
+                outputs = run_member(member, module, inputs, transform)
+            yield outputs.to(self.device)
 
     def _make(self, member: Member) -> nn.Module:
         if member.network is None:
