@@ -11,9 +11,7 @@ from logifold.society.store import Store
 
 def find_damage(folder: Path) -> list[str]:
     """Read every file afresh, and name what is damaged."""
-    fresh = Store(folder)
-    members, damaged = fresh.scan()
-    found = [str(error) for error in damaged.values()]
+    fresh, found = Store(folder), []
 
     @contextmanager
     def noting(what: str) -> Iterator[None]:
@@ -24,12 +22,16 @@ def find_damage(folder: Path) -> list[str]:
 
     with noting("The validation set"):
         _ = fresh.validation
-    for member in members.values():
-        with noting(f"The outputs of {member.name!r}"):
-            fresh.tensors.verify([fresh.logits_reference(member)])
-        with noting(f"The weights of {member.name!r}"):
-            fresh.tensors.verify((member.weights or {}).values())
-    for path in sorted((folder / "notes").glob("[a-z0-9]*.json")):
+    with fresh.snapshot(weights=True):
+        members, damaged = fresh.scan()
+        found += map(str, damaged.values())
+        for member in members.values():
+            with noting(f"The outputs of {member.name!r}"):
+                fresh.tensors.verify([fresh.logits_reference(member), *member.outputs.values()])
+            with noting(f"The weights of {member.name!r}"):
+                fresh.tensors.verify((member.weights or {}).values())
+    # A header need not list its notes, but whoever adds a member writes the roster.
+    for name in sorted(fresh.notes() | ({fresh.roster_path.name} if members else set())):
         with noting("A note"):
-            read_document(path)
+            read_document(folder / "notes" / name)
     return found

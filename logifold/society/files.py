@@ -72,7 +72,7 @@ def read_unchecked(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise DamageError(f"{path} is missing. Restore it from a copy.") from None
-    except (ValueError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise DamageError(f"{path} is damaged ({error}). Restore it from a copy.") from error
     if not isinstance(content, dict):
         raise DamageError(f"{path} is damaged (it holds no JSON object). Restore it from a copy.")

@@ -1,16 +1,22 @@
 """Fitted rules, saved with the society until its members change."""
 
+import warnings
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from copy import deepcopy
+from dataclasses import is_dataclass
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
+from torch import Tensor, nn
 
 from logifold.errors import LogifoldError
 from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.files import fingerprint
 from logifold.society.tensors import tensor_digest
 from logifold.voting.rule import Rule
+from logifold.voting.rules import RULES
 
 if TYPE_CHECKING:
     from logifold.society.society import Committee, Society
@@ -26,19 +32,24 @@ def fit_rule(society: "Society", rule: Rule, accuracy: float | None, committee: 
         require_members(cascade, committee, list(evidence.atlas.charts))
         return cascade.fit(evidence, accuracy)
     members = [member for member in society.members.values() if member.name in evidence.atlas.charts]
-    if rule.signature() is None:
+    # An inherited signature says nothing of what a subclass has changed.
+    if "signature" not in vars(kind := type(rule)) or rule.signature() is None:
         return rule.fit(evidence, accuracy)
     voters = [[member.name, member.targets, store.logits_reference(member)] for member in members]
-    key = fingerprint([rule.signature(), accuracy, store.header, voters])
+    header = {key: value for key, value in store.header.items() if key != "notes"}
+    key = fingerprint([kind.__module__, kind.__qualname__, rule.signature(), accuracy, header, voters])
     folder = store.path / "rules"
     for path in folder.glob(f"{key}-*.safetensors"):
         with suppress(OSError, SafetensorError):
             buffers = load(path.read_bytes())
             if path.stem == f"{key}-{_checksum(buffers)}":
                 return rule.restore(evidence.atlas, accuracy, buffers)
-    buffers = {
-        name: tensor.contiguous().clone() for name, tensor in rule.fit(evidence, accuracy).named_buffers()
-    }
+    blank = None if kind in RULES.values() else deepcopy(rule)
+    rule.fit(evidence, accuracy)
+    state = (*rule.named_buffers(), *rule.named_parameters())
+    buffers = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state}
+    if blank is not None and not _restores(blank, rule, buffers):
+        return rule
     # A read-only or full disk only means fitting again next time.
     with suppress(LogifoldError), store.writing() as files:
         by_age = sorted(folder.glob("*.safetensors"), key=lambda path: -path.stat().st_mtime_ns)
@@ -46,6 +57,24 @@ def fit_rule(society: "Society", rule: Rule, accuracy: float | None, committee: 
             stale.unlink()
         files.write(folder / f"{key}-{_checksum(buffers)}.safetensors", save(buffers))
     return rule
+
+
+def _restores(blank: Rule, fitted: Rule, buffers: dict[str, Tensor]) -> bool:
+    """Whether the tensors are the whole fit. What a rule learns into plain attributes is not among them."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return _plain(blank.restore(fitted.atlas, fitted.accuracy, load(save(buffers)))) == _plain(fitted)
+    return False
+
+
+def _plain(value: Any) -> Any:
+    """A state in a form that ``==`` can compare."""
+    if isinstance(value, Tensor):
+        return tensor_digest(value)
+    if isinstance(value, nn.Module) or is_dataclass(value):
+        return type(value), _plain(vars(value))
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 def _checksum(buffers: dict) -> str:

@@ -112,7 +112,8 @@ class Society:
     def _repr_html_(self) -> str:
         from logifold.society.summary import summary_html
 
-        return summary_html(self)
+        with self._store.snapshot():
+            return summary_html(self)
 
     def add(
         self,
@@ -160,8 +161,9 @@ class Society:
         committee: Committee = None,
     ) -> Vote:
         """Vote on each member's (rows, outputs) answers to new inputs, of the kind that it declared."""
-        fitted = self.fit(rule, accuracy, committee)
-        return fitted.vote(self._logits(outputs, fitted))
+        with self._store.snapshot():
+            fitted = self.fit(rule, accuracy, committee)
+            return fitted.vote(self._logits(outputs, fitted))
 
     def reasons(
         self,
@@ -171,30 +173,39 @@ class Society:
         committee: Committee = None,
     ) -> Reasons:
         """Explain what `vote` answers for the same arguments."""
-        fitted = self.fit(rule, accuracy, committee)
-        return fitted.reasons(self._logits(outputs, fitted))
+        with self._store.snapshot():
+            fitted = self.fit(rule, accuracy, committee)
+            return fitted.reasons(self._logits(outputs, fitted))
 
     def fit(
         self, rule: str | Rule = DEFAULT_RULE, accuracy: float | None = None, committee: Committee = None
     ) -> Rule:
         """The rule, fitted to the members as they are now."""
-        return fit_rule(self, make_rule(rule), check_accuracy(accuracy), committee)
+        with self._store.snapshot():
+            return fit_rule(self, make_rule(rule), check_accuracy(accuracy), committee)
 
     def evidence(self, committee: Committee = None) -> Evidence:
         """The members' validation logits, read from disk as they are needed. Damaged ones are left out."""
-        validation, classes, members = self._store.validation, tuple(self.classes), self.members
-        if validation is None:
-            raise LogifoldError(f"The society at {self.path} has no member yet. Harvest or add one first.")
+        with self._store.snapshot() as hold:
+            validation, classes, members = self._store.validation, tuple(self.classes), self.members
+            if validation is None:
+                raise LogifoldError(
+                    f"The society at {self.path} has no member yet. Harvest or add one first."
+                )
+            names = self.select(committee)
         charts = {}
-        for name in self.select(committee):
+        for name in names:
             try:
                 self._store.tensors.verify([self._store.logits_reference(members[name])])
                 charts[name] = resolve_targets(classes, members[name].targets, name)
             except DamageError as error:
                 warnings.warn(f"The member {name!r} is left out: {error}", stacklevel=1)
-        logits = LazyLogits(
-            charts, len(validation.labels), lambda name, rows: self._store.logits(members[name])[rows]
-        )
+
+        # The evidence keeps the hold, so it stays whole when members leave.
+        def read(name: str, rows: slice, _hold: object = hold) -> Tensor:
+            return self._store.logits(members[name])[rows]
+
+        logits = LazyLogits(charts, len(validation.labels), read)
         return Evidence(Atlas(classes, charts), logits, validation.labels, validation.calibration)
 
     def select(self, committee: Committee = None) -> list[str]:

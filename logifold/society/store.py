@@ -2,6 +2,8 @@
 
 import os
 import re
+import threading
+import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -25,12 +27,15 @@ from logifold.society.files import (
     transaction,
 )
 from logifold.society.member import CUSTOM, Member
-from logifold.society.tensors import TensorStore, contents, tensor_digest
+from logifold.society.tensors import Hold, TensorStore, by_pack, contents, tensor_digest
 from logifold.society.validation import Validation
 from logifold.voting.evidence import mark_calibration
 from logifold.voting.targets import ClassName
 
 FORMAT = 1
+
+#: The members in the order of joining, and the records that cannot be read.
+Scan = tuple[dict[str, Member], dict[Path, DamageError]]
 
 
 def now() -> str:
@@ -45,7 +50,14 @@ class Store:
         self.path = path
         self.header_path = path / "society.json"
         self.tensors = TensorStore(path / "tensors")
+        self.roster_path = self._named("notes", "roster")
         self._documents: dict[Path, tuple[object, Any]] = {}
+        self._packs: dict[str, set[str]] = {}
+        self._known: tuple[object, Scan] = None, ({}, {})
+        self._thread = threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.path,)
 
     @contextmanager
     def writing(self) -> Iterator[Transaction]:
@@ -60,6 +72,8 @@ class Store:
             with FileLock(self.path / ".lock"):
                 for leftover in self.path.glob(f"{STAGED}*"):
                     leftover.unlink()
+                    # A killed writer may have put a record in place, and not the roster.
+                    self._known = None, ({}, {})
                 yield
         except OSError as error:
             raise LogifoldError(
@@ -75,17 +89,20 @@ class Store:
             if (self.path / "members").exists():
                 raise DamageError(f"{self.header_path} is missing. Restore it from a copy.")
             header = {"classes": list(classes), "calibration": calibration, "seed": seed, "validation": None}
-            files.write_document(self.header_path, {"format": FORMAT, **header})
+            self._stage_roster(files, set())
+            files.write_document(
+                self.header_path, {"format": FORMAT, **header, "notes": [self.roster_path.name]}
+            )
 
     def _cached(self, path: Path, read: Any) -> Any:
         current = stamp(path)
-        if path not in self._documents or self._documents[path][0] != current:
-            self._documents[path] = current, read(path)
-        return self._documents[path][1]
+        if (entry := self._documents.get(path)) is None or entry[0] != current:
+            entry = self._documents[path] = current, read(path)
+        return entry[1]
 
     @property
     def header(self) -> dict[str, Any]:
-        """The classes, the calibration settings and the key of the validation set."""
+        """The classes, the calibration settings, the key of the validation set and the notes' files."""
 
         def read(path: Path) -> dict[str, Any]:
             version = read_unchecked(path).get("format")
@@ -127,16 +144,26 @@ class Store:
         """Where a member's record is."""
         return self._named("members", name)
 
-    def scan(self) -> tuple[dict[str, Member], dict[Path, DamageError]]:
-        """The members in the order of joining, and the records that cannot be read."""
+    def _record(self, path: Path) -> Member:
+        member = Member.from_document(read_document(path))
+        self._packs[member.name] = set(by_pack(member.references()))
+        self.tensors.seen |= {ref.rpartition("/")[2]: ref for ref in (member.weights or {}).values()}
+        return member
+
+    def scan(self) -> Scan:
+        """Look at every record, or inside `snapshot` give what that saw."""
+        return getattr(self._thread, "scan", None) or self._scan()
+
+    def _scan(self) -> Scan:
         members, damaged, expected = [], {}, self.roster()
         for path in (self.path / "members").glob("[a-z0-9]*.json"):
             try:
-                members.append(self._cached(path, lambda path: Member.from_document(read_document(path))))
+                members.append(self._cached(path, self._record))
             except DamageError as error:
-                # Another process may have removed the member since the folder was listed.
-                if path.exists():
-                    damaged[path] = error
+                # It left after the folder was listed, perhaps for a better epoch that the list lacks.
+                if not os.path.lexists(path):
+                    return self._scan()
+                damaged[path] = error
         # The roster is read before and after, since a member may join or leave in between.
         for name in (expected - {member.name for member in members}) & self.roster():
             path = self.member_path(name)
@@ -145,22 +172,59 @@ class Store:
         members.sort(key=lambda member: (member.number, member.name))
         return {member.name: member for member in members}, damaged
 
+    @contextmanager
+    def snapshot(self, weights: bool = False) -> Iterator[Hold]:
+        """Inside, this thread sees the members of one moment, whoever joins or leaves.
+
+        Their outputs, and if asked their weights, stay readable for as long as the result is kept.
+        """
+        outer = getattr(self._thread, "scan", None)
+        while True:
+            scan = self.scan()
+            needs = {name: m.references() if weights else m.outputs.values() for name, m in scan[0].items()}
+            hold = self.tensors.hold(reference for own in needs.values() for reference in own)
+            # A record goes before its packs, so one that is still there has truly lost them.
+            short = (name for name, own in needs.items() if not by_pack(own).keys() <= hold.keys())
+            if outer or all(self.member_path(name).exists() for name in short):
+                break
+        self._thread.scan = scan
+        try:
+            yield hold
+        finally:
+            self._thread.scan = outer
+
+    def known(self) -> Scan:
+        """A writer's `scan`, repeated only after another has written, so it may overlook new damage."""
+        with self._locked():
+            return self._current()
+
+    def _current(self) -> Scan:
+        if (mark := self._mark()) is None or mark != self._known[0]:
+            self._known = mark, self._scan()
+        return self._known[1]
+
+    def _mark(self) -> object:
+        # The roster's bytes, since file times are too coarse to tell one change from the next.
+        with suppress(OSError):
+            return self.roster_path.read_bytes(), stamp(self.path / "members"), stamp(self.header_path)
+        return None
+
     def roster(self) -> set[str]:
         """The names that should have a record, so that a lost one is missed. The records are the truth."""
         try:
-            return set(self._cached(self._named("notes", "roster"), read_document)["names"])
+            return set(read_document(self.roster_path)["names"])
         except DamageError:
             return set()
 
     def _stage_roster(self, files: Transaction, names: set[str]) -> None:
-        files.write_document(self._named("notes", "roster"), {"names": sorted(names)})
+        files.write_document(self.roster_path, {"names": sorted(names), "change": uuid.uuid4().hex})
 
     def members(self) -> dict[str, Member]:
         """The members whose records can be read, with a warning for each other one."""
         members, damaged = self.scan()
         for error in damaged.values():
             warnings.warn(f"A member is left out. {error}", stacklevel=1)
-        return members
+        return dict(members)
 
     def state(self) -> object:
         """Changes whenever the classes, the members or the committees do, and is cheap to ask."""
@@ -187,30 +251,41 @@ class Store:
         weights: Mapping[str, Tensor] | None,
     ) -> Member:
         """Store a member whole. The same one again changes nothing, and another under its name is refused."""
-        with self.writing() as files:
-            validation = self._line_up(files, labels, sample_ids, member.name)
-            members, _ = self.scan()
-            if (old := members.get(member.name)) is not None:
-                self._require_same(old, member, logits, weights)
-                # If its files have been damaged, writing it again mends them.
-                with suppress(DamageError):
-                    self.tensors.verify(old.references())
-                    return old
-            elif len(members) >= MAX_CHARTS:
-                raise LogifoldError(
-                    f"{self.path} has the limit of {MAX_CHARTS:,} members. Remove some first."
+        with self._locked():
+            (members, damaged), path = self._current(), self.member_path(member.name)
+            with transaction(self.path) as files:
+                validation = self._line_up(files, labels, sample_ids, member.name)
+                if path.exists():
+                    members, damaged = self._scan()
+                if path.exists() and (old := members.get(member.name)) is not None:
+                    if not self.is_same(old, member, logits, weights):
+                        raise LogifoldError(
+                            f"The society already has a different member named {old.name!r}, and nothing is "
+                            "overwritten. Choose another name, or remove that member first."
+                        )
+                    # If its files have been damaged, writing it again mends them.
+                    if self.tensors.intact(old.references()):
+                        return old
+                elif len(members) >= MAX_CHARTS:
+                    raise LogifoldError(
+                        f"{self.path} has the limit of {MAX_CHARTS:,} members. Remove some first."
+                    )
+                member = replace(
+                    member,
+                    outputs=self.tensors.put(files, {validation.key: logits}),
+                    weights=None if weights is None else self.tensors.put(files, weights, share=True),
+                    number=1 + max((other.number for other in members.values()), default=0),
+                    joined=now(),
                 )
-            stored = (reference for other in members.values() for reference in (other.weights or {}).values())
-            member = replace(
-                member,
-                outputs=self.tensors.put(files, {validation.key: logits}),
-                weights=None if weights is None else self.tensors.put(files, weights, stored),
-                number=1 + max((other.number for other in members.values()), default=0),
-                joined=now(),
-            )
-            files.write_document(self.member_path(member.name), member.to_document())
-            self._stage_roster(files, {*self.roster(), *members, member.name})
+                files.write_document(path, member.to_document())
+                self._stage_roster(files, {*self._expected(members, damaged), member.name})
+            self._list_notes()
+            if not damaged and member.name not in members:
+                self._known = self._mark(), ({**members, member.name: self._cached(path, self._record)}, {})
             return member
+
+    def _expected(self, members: Iterable[str], damaged: Mapping[Path, DamageError]) -> set[str]:
+        return {*members, *(self.roster() if damaged else ())}
 
     def _line_up(
         self, files: Transaction, labels: Tensor, sample_ids: list[str] | None, chart: str
@@ -227,22 +302,17 @@ class Store:
         self.stage_validation(files, validation)
         return validation
 
-    def _require_same(
-        self, old: Member, new: Member, logits: Tensor, weights: Mapping[str, Tensor] | None
-    ) -> None:
+    def is_same(self, old: Member, new: Member, logits: Tensor, weights: Mapping[str, Tensor] | None) -> bool:
+        """Whether a newcomer, with these (rows, targets) logits and weights, is the stored member again."""
         # Equal weights are the same member even if another device rounds their outputs differently.
         if weights is None or old.weights is None:
             same = self.logits_reference(old).endswith(tensor_digest(logits))
         else:
             same = contents(old.weights) == {key: tensor_digest(tensor) for key, tensor in weights.items()}
             same = same and (old.transform != CUSTOM or self._close(old, logits))
-        if not same or any(
-            getattr(old, key) != getattr(new, key) for key in ("targets", "transform", "merge", "kind")
-        ):
-            raise LogifoldError(
-                f"The society already has a different member named {old.name!r}, and nothing is overwritten. "
-                "Choose another name, or remove that member first."
-            )
+        return same and all(
+            getattr(old, key) == getattr(new, key) for key in ("targets", "transform", "merge", "kind")
+        )
 
     def _close(self, member: Member, logits: Tensor) -> bool:
         return self.logits(member).float().allclose(logits.float(), rtol=0.02, atol=0.02)
@@ -250,32 +320,60 @@ class Store:
     def remove(self, names: Iterable[str]) -> None:
         """Delete members, and the packs that no other member uses."""
         with self._locked():
-            names = set(names)
-            # Removing must work on a full disk, where the roster can be dropped but not rewritten.
-            try:
-                with transaction(self.path) as files:
-                    self._stage_roster(files, self.roster() - names)
-            except OSError:
-                self._named("notes", "roster").unlink(missing_ok=True)
-            for name in names:
-                self.member_path(name).unlink(missing_ok=True)
-            members, damaged = self.scan()
+            names, (members, damaged) = set(names), self._current()
+            staying = self._expected(members, damaged) - names
+
+            def write_roster() -> bool:
+                with suppress(OSError):
+                    with transaction(self.path) as files:
+                        self._stage_roster(files, staying)
+                    return True
+                return False
+
+            # Removing must work on a full disk, where the roster can be rewritten only afterwards.
+            if not (written := write_roster()):
+                self.roster_path.unlink(missing_ok=True)
+            for path in (paths := set(map(self.member_path, names))):
+                path.unlink(missing_ok=True)
+                self._documents.pop(path, None)
+            members = {name: member for name, member in members.items() if name not in names}
+            damaged = {path: error for path, error in damaged.items() if path not in paths}
             # A damaged record might yet be restored, and there is no telling which packs it names.
             if not damaged and self.header["validation"] is not None:
                 own = read_document(self._named("validation", self.header["validation"]))["tensors"].values()
-                self.tensors.keep_only(
-                    [*own, *(ref for member in members.values() for ref in member.references())]
-                )
+                self.tensors.keep_only(set(by_pack(own)).union(*(self._packs[name] for name in members)))
+            if written or write_roster():
+                self._known = self._mark(), (members, damaged)
 
-    def read_note(self, name: str) -> dict[str, Any]:
-        """One of the small documents beside the members, such as the committees; empty if never written."""
+    def read_note(self, name: str, strict: bool = False) -> dict[str, Any]:
+        """One of the small documents beside the members, such as the committees; empty if never written.
+
+        A lost one is empty too, with a warning, unless ``strict`` makes that an error.
+        """
         path = self._named("notes", name)
-        return read_document(path) if path.exists() else {}
+        listed = path.name in self.header.get("notes", ())
+        if path.exists() or (listed and strict):
+            return read_document(path)
+        if listed:
+            warnings.warn(f"{path} is missing, and is taken as empty. Restore it from a copy.", stacklevel=1)
+        return {}
 
     @contextmanager
     def editing(self, name: str) -> Iterator[dict[str, Any]]:
         """Change a note in place, under the writers' lock."""
-        with self.writing() as files:
-            note = self.read_note(name)
-            yield note
-            files.write_document(self._named("notes", name), note)
+        with self._locked():
+            with transaction(self.path) as files:
+                note = self.read_note(name)
+                yield note
+                files.write_document(self._named("notes", name), note)
+            self._list_notes()
+
+    def notes(self) -> set[str]:
+        """The notes' files, both those that are there and those that should be."""
+        return {*self.header.get("notes", ()), *(p.name for p in self.path.glob("notes/[a-z0-9]*.json"))}
+
+    def _list_notes(self) -> None:
+        """Name new notes in the header, so that a lost one is missed. On a full disk the next writer does."""
+        if (notes := sorted(self.notes())) != self.header.get("notes"):
+            with suppress(OSError), transaction(self.path) as files:
+                files.write_document(self.header_path, {**self.header, "notes": notes})

@@ -1,6 +1,7 @@
 """A society as a W&B artifact, and back."""
 
 import re
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from lightning.pytorch.loggers import WandbLogger
@@ -28,10 +29,12 @@ def log_society(logger: WandbLogger, society: Society, name: str = "society") ->
         KIND,
         metadata={"members": len(society), "classes": len(society.classes)},
     )
-    # Tensors are written before the records that name them, so listing them last is safe beside a harvest.
-    records = list(society.path.rglob("[!.]*.json"))
-    for path in (*records, *society.path.glob("tensors/[!.]*.safetensors")):
-        artifact.add_file(str(path), path.relative_to(society.path).as_posix())
+    with ExitStack() as stack:
+        # Writers wait until W&B has its copies. A read-only folder has no writer, and takes no lock.
+        with suppress(LogifoldError):
+            stack.enter_context(society._store.writing())
+        for path in (*society.path.rglob("[!.]*.json"), *society.path.glob("tensors/[!.]*.safetensors")):
+            artifact.add_file(str(path), path.relative_to(society.path).as_posix())
     return logger.experiment.log_artifact(artifact)
 
 

@@ -1,9 +1,11 @@
 """Logging a society's growth during training."""
 
 import time
+import warnings
 
 from lightning import Trainer
 
+from logifold.errors import DamageError
 from logifold.report.growth import Gauge
 from logifold.society.member import Member
 from logifold.society.society import Society
@@ -23,11 +25,14 @@ class Growth:
         """Called after a member has joined."""
         if not trainer.loggers:
             return
-        metrics: dict[str, float] = {"society/size": len(society)}
+        metrics: dict[str, float] = {"society/size": len(society._store.known()[0])}
         # A sweep reads the last value, so the last epoch is always measured.
         if time.monotonic() >= self._rest_until or trainer.current_epoch + 1 == trainer.max_epochs:
             start = time.thread_time()
-            metrics |= self._accuracies(society)
+            try:
+                metrics |= self._accuracies(society)
+            except DamageError as error:
+                warnings.warn(f"The society's accuracy is not logged: {error}", stacklevel=1)
             cost = time.thread_time() - start
             self._rest_until = time.monotonic() + cost / SHARE if cost > CHEAP else 0.0
         for logger in trainer.loggers:

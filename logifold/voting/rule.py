@@ -56,8 +56,8 @@ class Rule(nn.Module, ABC):
     def signature(self) -> Any:
         """Plain data that tells this rule's settings and algorithm from any other's.
 
-        A society saves the buffers of a rule that has a signature, and gives them back through `restore`.
-        ``None`` means that the rule is fitted afresh each time.
+        A society saves the buffers and parameters of a rule whose own class defines a signature, provided
+        that `restore` rebuilds the whole fit from them. Any other rule is fitted afresh each time.
         """
         return None
 
@@ -75,10 +75,14 @@ class Rule(nn.Module, ABC):
         return self
 
     def restore(self, atlas: Atlas, accuracy: float | None, buffers: Mapping[str, Tensor]) -> Self:
-        """Take the state of an earlier fit."""
+        """Take the buffers and parameters of an earlier fit."""
         self.atlas, self.accuracy = atlas, accuracy
         for key, tensor in buffers.items():
-            self.register_buffer(key, tensor)
+            path, _, name = key.rpartition(".")
+            if isinstance(slot := getattr(owner := self.get_submodule(path), name, None), nn.Parameter):
+                slot.data = tensor
+            else:
+                owner.register_buffer(name, tensor)
         self.prepare()
         return self
 

@@ -96,11 +96,14 @@ def test_a_full_disk_leaves_the_society_as_it_was(tmp_path, monkeypatch, room):
         if next(syncs) >= room:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*")}
+    def everything():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    before = everything()
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(LogifoldError, match="No space left"):
         society.add("net", network(), val=loader(120, 1))
-    assert {path: path.read_bytes() for path in tmp_path.rglob("*")} == before
+    assert everything() == before
 
 
 def test_a_moved_and_read_only_society_votes(society, tmp_path, monkeypatch):
