@@ -11,7 +11,7 @@ import torch
 from experiments.speed.timing import machine
 from logifold.errors import LogifoldError
 
-BENCHMARKS = ("compression", "rules", "scaling", "memory", "training")
+BENCHMARKS = ("compression", "rules", "scaling", "memory", "training", "harvest")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -67,7 +67,9 @@ class Committee:
             key, shape, dtype = wanted["key"], tuple(wanted["shape"]), np.dtype(wanted["dtype"])
             if key is not None and not (isinstance(inputs, Mapping) and key in inputs):
                 raise ValueError(f"The inputs must be a dict with the key {key!r}.")
-            array = np.asarray(inputs if key is None else inputs[key])
+            given = inputs if key is None else inputs[key]
+            # A torch tensor may lie on another device, or carry a gradient.
+            array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
             # Casting pixels of 0..255 for a network that takes 0..1 would give nonsense without a word.
             if array.shape[1:] != shape or (array.dtype.kind == "f") != (dtype.kind == "f"):
                 raise ValueError(

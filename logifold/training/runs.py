@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from logifold.errors import DamageError
+from logifold.society.files import read_document
 from logifold.society.joining import Answers, enrol
 from logifold.society.member import Member
 from logifold.society.society import Society
@@ -114,6 +115,7 @@ def _accuracies(society: Society, run: _Run, members: list[Member], labels: Tens
     for member in members:
         try:
             if member.name not in run.accuracies:
+                read_document(store.member_path(member.name))
                 store.tensors.verify(member.references())
                 run.accuracies[member.name] = choosing_accuracy(society, member, store.logits(member), labels)
         except DamageError as error:

@@ -1,0 +1,145 @@
+"""Every tensor's way from another device, on a stand-in. tests/test_cuda.py needs the real one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from torch.overrides import _pop_mode_temporarily
+from torch.utils.data import DataLoader, TensorDataset
+
+from logifold import Glued, Harvest, LogifoldModule, Refined, Society
+from logifold.deploy import compress, export
+from logifold.deploy.runner import Committee
+from logifold.report.evaluation import Evaluation, Panel
+from logifold.voting.order import Order
+from tests.deploy.helpers import HALVES, THIN, all_outputs, images, pool, society_with_networks
+from tests.devices import OtherDevice, on
+from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
+
+CHARTS = {"one": (THIN, 2.0), "two": (THIN[::-1], 1.5), "filter": (HALVES, 2.0), "left": (THIN[:3], 2.5)}
+INPUTS, LABELS = images(400, 1)
+KINDS = pytest.mark.parametrize("kind", ["cuda", "mps"])
+VOTERS = pytest.mark.parametrize(
+    ("rule", "committee", "accuracy"),
+    [("glued", None, 0.8), ("refined", None, None), ("glued", "fast", 0.8)],
+)
+
+
+@pytest.fixture(scope="module")
+def society(tmp_path_factory):
+    society = society_with_networks(tmp_path_factory.mktemp("society"))
+    compress(society, loss=0.02, costs=dict.fromkeys(society.members, 1e-3))
+    return society
+
+
+def moved(tensors, device):
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+def assert_same(vote, expected):
+    vote = vote.to("cpu")
+    assert torch.equal(vote.prediction, expected.prediction)
+    assert torch.equal(vote.accepted, expected.accepted)
+    assert torch.allclose(vote.probabilities, expected.probabilities, atol=1e-5)
+
+
+def test_the_stand_in_refuses_what_a_gpu_would():
+    with OtherDevice("mps") as device:
+        here, there = torch.arange(3), torch.arange(3, device=device)
+        assert (there[here] + here.sum()).device == there.new_ones(2).max(0).values.device == device
+        assert (there.cpu() + here).is_cpu
+        for wrong in (lambda: here + there, lambda: here[there], lambda: torch.cat([there[1:], here])):
+            with pytest.raises(RuntimeError, match="one device"):
+                wrong()
+        for wrong in (there.numpy, there.double):
+            with pytest.raises(TypeError, match="mps"):
+                wrong()
+
+
+@pytest.mark.parametrize("rule", [Glued, Refined, Order])
+@pytest.mark.parametrize("accuracy", [None, 0.9])
+def test_a_rule_and_its_report_are_as_on_the_cpu(rule, accuracy):
+    evidence, test = pool(CHARTS, 1000, 0), pool(CHARTS, 400, 1)
+    on_cpu = rule().fit(evidence, accuracy)
+    expected, weights = on_cpu.vote(test.logits), on_cpu.reasons(test.logits).weight
+    with OtherDevice() as device:
+        rows = {"labels": evidence.labels.to(device), "calibration": evidence.calibration.to(device)}
+        away, logits = (
+            replace(evidence, logits=moved(evidence.logits, device), **rows),
+            moved(test.logits, device),
+        )
+        for fitted in (on_cpu.to(device), rule().fit(away, accuracy)):
+            assert fitted.vote(logits).prediction.device == device
+            assert_same(fitted.vote(logits), expected)
+            assert torch.allclose(fitted.reasons(logits).weight.cpu(), weights, atol=1e-5)
+        panel = Panel(evidence, fitted, [])
+        observed = panel.observe(logits)
+        report = Evaluation(panel.to("cpu"), observed, test.labels).report()
+    assert report["accuracy"][rule.name] == int((expected.prediction == test.labels).sum()) / 400
+
+
+@KINDS
+@VOTERS
+def test_a_society_votes_on_outputs_from_the_device(society, kind, rule, committee, accuracy):
+    outputs = all_outputs(society, INPUTS)
+    expected = society.vote(outputs, rule, accuracy, committee)
+    with OtherDevice(kind) as device:
+        vote = society.vote(moved(outputs, device), rule, accuracy, committee)
+        assert_same(vote, expected)
+        assert vote.names == expected.names
+        assert len(society.reasons(moved(outputs, device), rule, accuracy, committee).weight) == 400
+
+
+@KINDS
+@VOTERS
+def test_a_trainer_tests_predicts_and_reports(society, kind, rule, committee, accuracy):
+    module = LogifoldModule(society, rule, accuracy, committee)
+    expected = module(INPUTS)
+    with OtherDevice(kind) as device:
+        trainer(**on(device)).test(module, DataLoader(TensorDataset(INPUTS, LABELS), 200), verbose=False)
+        assert_same(module.evaluation.vote, expected)
+        assert "<table" in module.evaluation.html()
+        assert_same(module.gather(trainer(**on(device)).predict(module, DataLoader(INPUTS, 200))), expected)
+        assert_same(module.to(device)(INPUTS.to(device)), expected)
+
+
+@KINDS
+@pytest.mark.parametrize("declared", ["probs", "log-probs"])
+def test_probabilities_from_the_device_vote(tmp_path, kind, declared):
+    evidence, society = pool({"one": (THIN, 2.0)}, 200, 0), Society(tmp_path, range(6))
+    outputs = getattr(evidence.logits["one"], "softmax" if declared == "probs" else "log_softmax")(1)
+    with OtherDevice(kind) as device:
+        society.add("one", outputs.to(device), kind=declared, val=evidence.labels.to(device))
+        assert_same(society.vote({"one": outputs.to(device)}), society.vote({"one": outputs}))
+
+
+@KINDS
+def test_a_harvest_on_the_device_runs_on_the_cpu(tmp_path, kind):
+    society = Society(tmp_path, CLASSES)
+    with OtherDevice(kind) as device:
+        fitting = trainer(Harvest(society, "run", keep=2), logger=CSVLogger(tmp_path / "logs"), **on(device))
+        fitting.fit(chart(), loader(32, 0), loader(121, 1))
+    outputs = all_outputs(society, blobs(121, 1).tensors[0], {"run": network})
+    assert len(outputs) == 2
+    torch.testing.assert_close(outputs, dict(society.evidence().logits))
+
+
+@pytest.mark.long
+@KINDS
+def test_a_cascade_is_made_on_the_device(society, kind, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: None)
+    with OtherDevice(kind) as device:
+        compress(society, INPUTS.to(device), "timed", loss=0.02, device=device)
+    assert society.committees["timed"]
+
+
+def test_export_and_the_runner_take_inputs_from_the_device(society, tmp_path, monkeypatch):
+    # The tracer has stand-ins of its own, which do not go with this one.
+    monkeypatch.setattr(torch.export, "export", _pop_mode_temporarily()(torch.export.export))
+    with OtherDevice() as device:
+        folder = export(society, INPUTS.to(device), tmp_path / "out")
+    committee = Committee(folder)
+    with OtherDevice() as device:
+        answers = committee(INPUTS.to(device).requires_grad_())
+    assert answers["names"] == LogifoldModule(society, committee="fast")(INPUTS).names
