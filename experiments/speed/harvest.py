@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from experiments.speed.timing import Record, ratio, spread
 from logifold import Chart, Harvest, Society
 
-CLASSES, FEATURES, ROWS, EARLY = 10, 32, 5000, 5
+CLASSES, FEATURES, ROWS, EARLY = 10, 32, 1000, 5
 #: By name: `keep`, and whether there is a logger.
 CASES = {"all": (None, False), "keep=3": (3, False), "keep=400": (400, False), "logger": (None, True)}
 
@@ -77,6 +77,6 @@ def _run(epochs: int, keep: int | None, logged: bool) -> dict[int, float]:
             enable_model_summary=False,
         ).fit(
             Chart(network, list(range(CLASSES))),
-            *(DataLoader(data, 2500, collate_fn=tuple) for data in (train, val)),
+            *(DataLoader(data, 500, collate_fn=tuple) for data in (train, val)),
         )
     return seconds
