@@ -1,7 +1,9 @@
 """Loggers from settings."""
 
 import hashlib
+import io
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -41,6 +43,19 @@ def group_name(settings: "TrainerSettings") -> str:
     return settings.wandb.group or f"{folder.name[:64]}-{hashlib.sha256(bytes(folder)).hexdigest()[:6]}"
 
 
+def _logged_in() -> bool:
+    import wandb
+
+    # W&B asks for a key at a terminal, and its older releases have no `prompt=False`.
+    terminal, sys.stdin = sys.stdin, io.StringIO()
+    try:
+        return wandb.login(verify=False)
+    except wandb.errors.UsageError:
+        return False
+    finally:
+        sys.stdin = terminal
+
+
 @contextmanager
 def open_logger(settings: "TrainerSettings", name: str) -> Iterator["Logger | bool"]:
     """The logger of one run of a command, such as one chart's training. ``False`` if there is none."""
@@ -58,12 +73,7 @@ def open_logger(settings: "TrainerSettings", name: str) -> Iterator["Logger | bo
 
     # A sweep's trial has one run id, so all its charts log to one run, which ends with the process.
     in_sweep = "WANDB_SWEEP_ID" in os.environ
-    if (
-        not offline
-        and wandb.run is None
-        and getattr(rank_zero_only, "rank", 0) == 0
-        and not wandb.login(prompt=False, verify=False)
-    ):
+    if not offline and wandb.run is None and getattr(rank_zero_only, "rank", 0) == 0 and not _logged_in():
         raise LogifoldError(
             "W&B is not logged in, or is switched off. Run `wandb login`, or use wandb.mode=offline."
         )
