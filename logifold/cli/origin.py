@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from logifold.cli.settings import read_settings
+from logifold.cli.settings import literal, read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
 
@@ -59,7 +59,6 @@ def settings_with_data(schema: type[T], society: "Society", overrides: list[str]
         beside = society.path / note["relative"].get(holder[key], "")
         if holder[key] in note["relative"] and beside.exists():
             holder[key] = os.path.normpath(beside)
-        holder[key] = holder[key].replace("${", "\\${")
     if renamed:
         data["parts"] = []
-    return read_settings(schema, overrides, {"data": data})
+    return read_settings(schema, overrides, {"data": literal(data)})

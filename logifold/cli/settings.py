@@ -1,8 +1,10 @@
 """Reading ``key=value`` settings and YAML configs onto a dataclass."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -12,6 +14,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from logifold.cli.mistakes import check_yaml, misfits
 from logifold.errors import LogifoldError, listing, suggestion
 from logifold.limits import MAX_MANIFEST_BYTES
 
@@ -67,21 +70,77 @@ def separate(schema: type, arguments: Sequence[str], n_positional: int) -> tuple
 
 def read_settings(schema: type[T], overrides: Sequence[str], *layers: Any) -> T:
     """The schema's defaults, under each layer of config in turn, under the overrides."""
-    try:
-        config = OmegaConf.merge(OmegaConf.structured(schema), *layers)
-        for override in overrides:
-            key, _, value = override.partition("=")
-            if _is_text(schema, key) and value != "null":
-                # As typed: YAML would read `010` as 8 and cut `run #1` short.
-                OmegaConf.update(config, key, re.sub(r"(\\*)\$\{", r"\1\1\\${", value))
-            else:
-                config.merge_with_dotlist([override])
+    config = OmegaConf.structured(schema)
+    with _refusing(schema, *layers):
+        # OmegaConf 2.3 follows a `${key}` while it merges, and would look for the key in that layer alone.
+        whole = OmegaConf.merge(OmegaConf.to_container(config), *layers)
+        config.merge_with(*(OmegaConf.create(layer, parent=whole) for layer in layers))
+    for override in overrides:
+        _override(schema, config, override)
+    with _refusing(schema):
         return OmegaConf.to_object(config)  # type: ignore[return-value]
-    except (OmegaConfBaseException, yaml.YAMLError, TypeError) as error:
-        key, cause = getattr(error, "full_key", ""), str(error).split("\n    full_key")[0]
-        raise LogifoldError(
-            f"Wrong setting{f' {key!r}' if key else ''}: {' '.join(cause.split())}"
-        ) from error
+
+
+def _override(schema: type, config: DictConfig, override: str) -> None:
+    key, _, text = override.partition("=")
+    with _refusing(schema, key=key):
+        if _is_text(schema, key) and text != "null":
+            # As typed: YAML would read `010` as 8 and cut `run #1` short.
+            return OmegaConf.update(config, key, literal(text))
+        check_yaml(text)
+        typed = OmegaConf.from_dotlist([override])
+        (value,) = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])).values()  # type: ignore[union-attr]
+    with _refusing(schema, typed, key=key):
+        try:
+            if not isinstance(value, list | dict):
+                config.merge_with_dotlist([override])
+            elif OmegaConf.is_config(_present(config, key)):
+                OmegaConf.update(config, key, OmegaConf.create(value, parent=config))
+            else:
+                # OmegaConf 2.3 cannot merge into a null.
+                OmegaConf.update(config, key, value, merge=False)
+        except (AssertionError, OmegaConfBaseException) as error:
+            # The first is how OmegaConf 2.3 refuses a key inside a null.
+            for outer in itertools.accumulate(key.split(".")[:-1], "{}.{}".format):
+                if _present(config, outer) is None:
+                    raise ValueError(f"{outer!r} is not set, so give all of it, as {outer}=...") from error
+            raise
+
+
+def _present(config: DictConfig, key: str) -> Any:
+    return OmegaConf.select(config, key, default=..., throw_on_resolution_failure=False)
+
+
+@contextmanager
+def _refusing(schema: type, *layers: Any, key: str = "") -> Iterator[None]:
+    """Turn a failure to read the layers, or the override of ``key``, into one line that names the setting."""
+    try:
+        yield
+    except LogifoldError:
+        raise
+    except (OmegaConfBaseException, yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
+        dotted = len(re.findall(r"[^.[\]]+", key))
+        for layer in layers:
+            plain = OmegaConf.to_container(layer) if OmegaConf.is_config(layer) else layer
+            if misfit := next(misfits(schema, plain, dotted=dotted), None):
+                raise LogifoldError(misfit) from error
+        # Inside a list, OmegaConf names only the last part of a key.
+        if (found := str(getattr(error, "full_key", None) or "")).startswith(key):
+            key = found
+        raise LogifoldError(f"Wrong setting{f' {key!r}' if key else ''}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split("\n    full_key")[0].split())
+
+
+def literal(value: Any) -> Any:
+    """Plain data whose text OmegaConf reads back as it is, calling no resolver."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _is_text(schema: Any, key: str) -> bool:
@@ -115,10 +174,11 @@ def read_config(name: str) -> DictConfig:
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise LogifoldError(f"{path} is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes for a config.")
     try:
+        check_yaml(path.read_bytes())
         with path.open("rb") as file:
             config = OmegaConf.load(file)
     except (OmegaConfBaseException, yaml.YAMLError, RecursionError, OSError) as error:
-        raise LogifoldError(f"{path} is not a YAML config: {' '.join(str(error).split())}") from error
+        raise LogifoldError(f"{path} is not a YAML config: {_cause(error)}") from error
     if not isinstance(config, DictConfig):
         raise LogifoldError(f"{path} must hold settings by key, not a list.")
     return config

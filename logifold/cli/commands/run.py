@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from logifold.cli.charts import ChartSettings
 from logifold.cli.growing import Step
 from logifold.cli.profiles import read_run
+from logifold.cli.settings import literal
 from logifold.cli.trainers import TrainerSettings
 from logifold.data.settings import DataSettings
 from logifold.training.recipe import Recipe
@@ -47,5 +48,5 @@ def main(config: str, overrides: list[str]) -> None:
     from logifold.cli.finishing import evaluate_society
 
     run = Run.checked(config, settings)
-    resolved = OmegaConf.to_yaml(asdict(settings)).encode()
+    resolved = OmegaConf.to_yaml(literal(asdict(settings))).encode()
     evaluate_society(run.build(), run.data, settings, extra={"config.yaml": resolved})
