@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST ?= .venv-lowest
 
-.PHONY: demo test test-long lint
+.PHONY: demo test test-long test-lowest lint
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -12,6 +13,13 @@ BIN := .venv/bin
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
+# Every dependency at exactly its lower bound, beside Hydra. The tests import the checkout itself.
+$(LOWEST)/installed: pyproject.toml tests/lowest.py
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) tests/lowest.py > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --requirement $(LOWEST)/requirements.txt
+	touch $@
+
 demo: .venv/installed
 	$(BIN)/logifold run quickstart
 
@@ -20,6 +28,10 @@ test: .venv/installed-dev
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 -m long
+	$(MAKE) test-lowest
+
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
