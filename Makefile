@@ -13,11 +13,11 @@ LOWEST ?= .venv-lowest
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-# Every dependency at exactly its lower bound, beside Hydra. The tests import the checkout itself.
+# Every dependency at exactly its lower bound, beside Hydra.
 $(LOWEST)/installed: pyproject.toml tests/lowest.py
 	$(PYTHON) -m venv $(LOWEST)
 	$(PYTHON) tests/lowest.py > $(LOWEST)/requirements.txt
-	$(LOWEST)/bin/pip install --quiet --no-compile --requirement $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --requirement $(LOWEST)/requirements.txt --editable .
 	touch $@
 
 demo: .venv/installed
