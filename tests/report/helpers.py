@@ -87,6 +87,11 @@ def _items(items):
 
 def offline_runs(folder):
     """The runs under a folder, by name."""
+    import wandb
+
+    assert wandb.run is None
+    # In older releases `finish` returns before the run's file is written.
+    wandb.teardown()
     runs = {}
     for path in folder.glob("wandb/offline-run-*/run-*.wandb"):
         run = OfflineRun(path.parent)

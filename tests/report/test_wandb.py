@@ -123,6 +123,7 @@ def test_a_commands_runs_share_a_group_and_use_the_documented_keys(tmp_path):
         if re.match("test/|society/", key)
     }
     assert [name for name in names if f"`{name}`" not in manual] == []
+    pytest.importorskip("wandb_workspaces", reason="the workspace extra is not installed")
     layout = make_workspace("someone")._to_model().spec.model_dump_json()
     wanted = set(re.findall(r'"((?:test|society|val)/[\w/]+)"', layout))
     assert len(wanted) > 12 and wanted <= keys
