@@ -117,7 +117,7 @@ def test_half_precision_weights_without_batch_counts_load(society):
 
 
 def resolved_config():
-    OmegaConf.register_resolver("today", lambda: "monday", use_cache=True, replace=True)
+    OmegaConf.register_new_resolver("today", lambda: "monday", use_cache=True, replace=True)
     config = OmegaConf.create({"day": "${today:}", "widths": [1, 2], "inner": {"path": Path("x")}})
     assert config.day == "monday"
     OmegaConf.clear_resolver("today")
