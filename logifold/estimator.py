@@ -1,5 +1,6 @@
 """The vote as a scikit-learn classifier."""
 
+import warnings
 from collections.abc import Mapping
 from copy import copy
 from typing import Any, Self
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
-from sklearn.utils import Tags, assert_all_finite, column_or_1d, get_tags
+from sklearn.utils import Tags, _safe_indexing, assert_all_finite, column_or_1d, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
@@ -16,7 +17,9 @@ from torch import Tensor
 from logifold.errors import LogifoldError, listing
 from logifold.society.estimators import estimator_labels
 from logifold.society.member import check_name
-from logifold.voting.chance import require_home_rows, warn_if_chance
+from logifold.society.trained import input_keys, was_fitted_on
+from logifold.voting.chance import require_home_rows, warn_if_chance, warn_of_copies, warn_of_rows
+from logifold.voting.copies import FEWEST, first_alike, has_many_copies
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.outputs import to_logits
 from logifold.voting.rule import Rule, check_accuracy
@@ -62,10 +65,18 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         y = column_or_1d(y, warn=True)
         assert_all_finite(y, input_name="y")
         check_classification_targets(y)
-        outputs, targets = {}, {}
+        trained = frozenset(name for name, estimator in estimators.items() if was_fitted_on(estimator, X))
+        if trained:
+            warnings.warn(
+                f"These rows were used to train {listing(sorted(trained))}. The vote will trust that too "
+                "much, and promises no accuracy. Fit on other rows, or pass unfitted estimators.",
+                stacklevel=2,
+            )
+        outputs, targets, everything = {}, {}, (X, y)
+        X, y = _without_copies(X, y)
         for name, estimator in estimators.items():
             if not _is_fitted(estimator):
-                estimators[name] = clone(estimator).fit(X, y)
+                estimators[name] = clone(estimator).fit(*everything)
             labels = estimator_labels(estimators[name], f"Chart {name!r}")
             own = (self.targets or {}).get(name, labels)
             targets[name] = [list(target) if np.ndim(target) else [target] for target in own]
@@ -90,7 +101,9 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
                 )
             require_home_rows(name, charts[name], positions, len(names))
             warn_if_chance(name, values, charts[name], positions, len(names))
-        self.rule_ = rule.fit(Evidence(atlas, logits, positions, mark_calibration(len(y))), accuracy)
+        evidence = Evidence(atlas, logits, positions, mark_calibration(len(y)), trained)
+        warn_of_rows(evidence)
+        self.rule_ = rule.fit(evidence, accuracy)
         self.classes_, self.estimators_ = classes, estimators
         return self
 
@@ -144,6 +157,20 @@ def _is_pair(entry: Any) -> bool:
 
 def _is_fitted(estimator: Any) -> bool:
     return hasattr(estimator, "classes_")
+
+
+def _without_copies(X: Any, y: np.ndarray) -> tuple[Any, np.ndarray]:
+    """One row of each set of copies, which would otherwise lie on both sides of a fold."""
+    keys = input_keys(X)
+    if len(keys) != len(y) or not has_many_copies(alike := first_alike(keys)):
+        return X, y
+    first = first_alike(keys, torch.from_numpy(np.unique(y, return_inverse=True)[1]))
+    kept, n_repeated = first.unique().numpy(), int((alike.bincount() > 1).sum())
+    # Coarse inputs recur by chance, and then they do so under other labels too.
+    if len(kept) < FEWEST or len(kept) - len(alike.unique()) > 0.05 * n_repeated:
+        return X, y
+    warn_of_copies(len(kept), len(y))
+    return _safe_indexing(X.tocsr() if hasattr(X, "tocsr") else X, kept), y[kept]
 
 
 def _held_out(estimator: Any, X: Any, y: np.ndarray) -> np.ndarray:

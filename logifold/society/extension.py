@@ -36,11 +36,29 @@ def extend(
     known = society.classes
     everything = list(check_classes([*known, *(name for name in classes if name not in known)]))
     labels, ids = _read_rows(val, everything, unpack)
-    first = len(old.labels) if labels[: len(old.labels)].equal(old.labels) else 0
+    members, networks = society.members, Networks(society, build)
+
+    def has_already(stored: slice) -> bool:
+        """Whether ``val`` begins with these of the society's rows. So many rows a class repeat any labels."""
+        n_rows = len(old.labels[stored])
+        if not labels[:n_rows].equal(old.labels[stored]):
+            return False
+        if ids and old.sample_ids:
+            return ids[:n_rows] == old.sample_ids[stored]
+        _require_runnable(networks)
+        return all(
+            _alike(networks.logits(member, _inputs(val, 0, unpack))[:n_rows], store.logits(member)[stored])
+            for member in list(members.values())[-1:]
+        )
+
     if everything == known:
-        if labels.equal(old.labels[-len(labels) :]):
+        if len(labels) <= len(old.labels) and has_already(slice(-len(labels), None)):
             return
-        raise LogifoldError(f"The society has the classes {listing(known)} already. Name a new one.")
+        raise LogifoldError(
+            f"The society has the classes {listing(known)} already, and takes new validation rows only with "
+            "a new class. Name a new one."
+        )
+    first = len(old.labels) if has_already(slice(None)) else 0
     present = set(labels[first:].tolist())
     if absent := [everything[i] for i in range(len(known), len(everything)) if i not in present]:
         raise LogifoldError(f"`val` has no row of the new class {listing(absent)}. Add some.")
@@ -56,7 +74,6 @@ def extend(
     )
     new = Validation(torch.cat([old.labels, labels[first:]]), torch.cat([old.calibration, marks]), ids)
 
-    members, networks = society.members, Networks(society, build)
     _require_runnable(networks)
     answers = {name: networks.logits(member, _inputs(val, first, unpack)) for name, member in members.items()}
     with store.writing() as files:
@@ -75,6 +92,12 @@ def extend(
     society._tell(
         f"The society learnt of {listing(everything[len(known) :])}, with {len(marks):,} validation rows."
     )
+
+
+def _alike(logits: Tensor, stored: Tensor) -> bool:
+    """Whether two runs answered the same (rows, targets), allowing for another device or precision."""
+    logits, stored = logits.cpu().float(), stored.float()
+    return bool((logits - stored).abs().mean() <= 0.02 * stored.abs().mean())
 
 
 def _read_rows(val: Any, classes: list[ClassName], unpack: Unpack | None) -> tuple[Tensor, list[str] | None]:

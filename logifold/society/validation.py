@@ -2,12 +2,25 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
 from logifold.errors import LogifoldError
 from logifold.society.files import fingerprint
+from logifold.society.member import Member
 from logifold.society.tensors import tensor_digest
+from logifold.voting.copies import find_originals
+from logifold.voting.evidence import mark_calibration
+from logifold.voting.targets import resolve_targets
+
+
+def first_marks(header: dict[str, Any], member: Member, logits: Tensor, labels: Tensor) -> Tensor:
+    """A new society's (rows,) calibration mask. Copies, as its first member shows them, share one mark."""
+    classes = header["classes"]
+    chart = logits, resolve_targets(classes, member.targets, member.name)
+    marks = mark_calibration(len(labels), header["calibration"], header["seed"])
+    return marks[find_originals([chart], labels, len(classes))]
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from logifold.voting.cascade_stage import Stage, doubt, group_masses, read, revise, terms
-from logifold.voting.conformal import class_sets, conformal_cutoff, safe_targets, thick_targets
+from logifold.voting.conformal import class_sets, safe_targets, thick_targets
 from logifold.voting.domains import answers
 from logifold.voting.evidence import Evidence
-from logifold.voting.guarantees import Promise, certify
+from logifold.voting.guarantees import Promise, certify_vote
 from logifold.voting.outputs import Logits, asker, count_rows
 from logifold.voting.rule import Ask, Rule
 from logifold.voting.targets import owners
@@ -47,11 +47,14 @@ class Cascade(Rule):
         self.to(evidence.labels.device)
         self.promise = None
         if self.accuracy is not None:
-            vote, held, labels = self.vote(evidence.logits), evidence.calibration, evidence.labels
-            sure, correct = vote.confidence, vote.prediction == labels
-            self.promise = certify(sure[held], correct[held], sure[~held], self.accuracy, self.confidence)
-            truth, accepted = vote.probabilities.gather(1, labels[:, None])[:, 0], self.promise.accepts(sure)
-            self._cutoffs = [conformal_cutoff(truth[held & p], self.coverage) for p in (~accepted, accepted)]
+            evidence = evidence.distinct()
+            self.promise, self._cutoffs = certify_vote(
+                self.vote(evidence.logits).probabilities,
+                evidence,
+                self.accuracy,
+                self.confidence,
+                self.coverage,
+            )
             if not self.promise.certified:
                 warnings.warn(self.promise.message, stacklevel=3)
 

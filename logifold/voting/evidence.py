@@ -1,5 +1,6 @@
 """What a rule learns from: every chart's answers on the one validation set."""
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -7,10 +8,17 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
+from logifold.voting.copies import find_originals
 from logifold.voting.outputs import LazyLogits, Logits, take_rows
 from logifold.voting.targets import Atlas, Targets, owners
 
 CALIBRATION_SHARE = 0.5
+
+
+def own_order(n_rows: int, seed: int = 0) -> Tensor:
+    """A seeded permutation that has nothing in common with a user's shuffle of the same seed."""
+    salted = zlib.crc32(f"logifold rows {seed}".encode())
+    return torch.randperm(n_rows, generator=torch.Generator().manual_seed(salted))
 
 
 def mark_calibration(n_rows: int, share: float = CALIBRATION_SHARE, seed: int = 0) -> Tensor:
@@ -20,7 +28,7 @@ def mark_calibration(n_rows: int, share: float = CALIBRATION_SHARE, seed: int = 
     """
     if not 0 <= share < 1:
         raise LogifoldError(f"The calibration share must be at least 0 and below 1, not {share}.")
-    return torch.randperm(n_rows, generator=torch.Generator().manual_seed(seed)) < int(share * n_rows)
+    return own_order(n_rows, seed) < int(share * n_rows)
 
 
 def chart_accuracy(logits: Tensor, targets: Targets, labels: Tensor, n_classes: int) -> float:
@@ -41,17 +49,30 @@ class Evidence:
         logits: Per chart, (rows, targets). A chart may be read from disk each time it is asked for.
         labels: (rows,) class positions.
         calibration: (rows,) mask of the rows that must choose nothing if a promise is to hold.
+        trained: The charts that are known to have been trained on these rows.
     """
 
     atlas: Atlas
     logits: Logits
     labels: Tensor
     calibration: Tensor
+    trained: frozenset[str] = frozenset()
 
     def rows(self, mask: Tensor) -> "Evidence":
         """The evidence of the rows in a (rows,) mask."""
         kept = mask.nonzero().squeeze(1)
-        return Evidence(self.atlas, take_rows(self.logits, kept), self.labels[kept], self.calibration[kept])
+        logits = take_rows(self.logits, kept)
+        return replace(self, logits=logits, labels=self.labels[kept], calibration=self.calibration[kept])
+
+    def originals(self) -> Tensor:
+        """For each row, the position of its first copy: (rows,), on the CPU."""
+        charts = ((self.logits[name], targets) for name, targets in self.atlas.charts.items())
+        return find_originals(charts, self.labels, len(self.atlas.classes))
+
+    def distinct(self) -> "Evidence":
+        """The evidence with one row of each set of copies."""
+        first = self.originals() == torch.arange(len(self.labels))
+        return self if first.all() else self.rows(first.to(self.labels.device))
 
     def for_choosing(self) -> "Evidence":
         """The rows that may train, keep or remove members: all but the calibration rows."""
@@ -61,7 +82,7 @@ class Evidence:
         """The evidence of some of the charts."""
         atlas = Atlas(self.atlas.classes, {name: self.atlas.charts[name] for name in names})
         logits = LazyLogits(atlas.charts, len(self.labels), lambda name, part: self.logits[name][part])
-        return replace(self, atlas=atlas, logits=logits)
+        return replace(self, atlas=atlas, logits=logits, trained=self.trained.intersection(atlas.charts))
 
     def accuracy(self, chart: str) -> float:
         """The chart's accuracy inside its flat target."""

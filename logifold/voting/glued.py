@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from logifold.voting import glued_correction
-from logifold.voting.conformal import class_sets, conformal_cutoff, safe_targets, thick_targets
+from logifold.voting.baselines import average
+from logifold.voting.conformal import class_sets, safe_targets, thick_targets
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued_terms import LONG_ROW, Reading
 from logifold.voting.glued_trust import at_most, fit_trust
-from logifold.voting.guarantees import Promise, certify, check_level
+from logifold.voting.guarantees import Promise, certify_vote, check_level
 from logifold.voting.outputs import LazyLogits, Logits, count_rows
 from logifold.voting.rule import Ask, Rule
+from logifold.voting.scarce import find_advocates, scarce_classes
 from logifold.voting.targets import Targets, owners
 from logifold.voting.vote import Reasons, Vote
 
 #: Raised whenever the same evidence would give other buffers, so that saved fits go stale.
-ALGORITHM = 4
+ALGORITHM = 5
 #: Values that the correction's fit may hold. Rows beyond them are left out, at random.
 CORRECTION_VALUES = 2**25
 #: Scores that are added up at a time. It is sized to stay in the cache.
@@ -39,7 +41,7 @@ class Glued(Rule):
         coverage: How often `Vote.class_set` must hold the label.
 
     Attributes:
-        voters: The charts with any weight. No other chart is read.
+        voters: The charts with any weight, or with a say on a silenced class. No other chart is read.
         promise: What was certified, if an accuracy was asked for.
     """
 
@@ -50,6 +52,8 @@ class Glued(Rule):
     weights: Tensor  # (charts, terms)
     bias: Tensor  # (classes,)
     correction: Tensor  # (classes, the voters' outputs), or (classes, 0) without one
+    silenced: Tensor  # (classes,) mask, see `find_advocates`
+    advocates: Tensor  # (charts,) mask
     certificate: Tensor  # JSON, since casting the module to half precision must not move a threshold
 
     def __init__(self, confidence: float = 0.95, coverage: float = 0.95) -> None:
@@ -62,11 +66,17 @@ class Glued(Rule):
 
     @torch.no_grad()
     def learn(self, evidence: Evidence) -> None:
+        evidence = evidence.distinct()
         # Fitting runs on the CPU, so every device gets the same weights.
         fitting = evidence if self.accuracy is None else evidence.for_choosing()
         for key, tensor in vars(fit_trust(fitting)).items():
             self.register_buffer(key, tensor)
         self.register_buffer("correction", self.bias.new_zeros(len(self.bias), 0))
+        names = sorted(self.atlas.charts)
+        weighty = tuple(name for name, weights in zip(names, self.weights, strict=True) if weights.any())
+        silenced, advocates = find_advocates(fitting, weighty)
+        self.register_buffer("silenced", silenced)
+        self.register_buffer("advocates", torch.tensor([name in advocates for name in names]))
         self._arrange()
         self._correct(fitting)
         certificate = {} if self.accuracy is None else self._certify(evidence, self.accuracy)
@@ -75,6 +85,9 @@ class Glued(Rule):
 
     def _correct(self, evidence: Evidence) -> None:
         n_classes, n_outputs = len(self.atlas.classes), self.values_per_row() - len(self.atlas.classes)
+        # A class with hardly a row is left out, or the correction would learn never to name it.
+        if (scarce := scarce_classes(evidence.labels, n_classes).to(evidence.labels.device)).any():
+            evidence = evidence.rows(~scarce[evidence.labels])
         if (
             n_classes > glued_correction.MAX_CLASSES
             or not 0 < n_outputs <= glued_correction.MAX_OUTPUTS
@@ -92,14 +105,8 @@ class Glued(Rule):
             self._arrange()
 
     def _certify(self, evidence: Evidence, accuracy: float) -> dict[str, Any]:
-        probabilities, labels = self._probabilities(evidence.logits), evidence.labels.cpu()
-        confidences, predictions = probabilities.max(1)
-        held = evidence.calibration.cpu()
-        correct = predictions == labels
-        promise = certify(confidences[held], correct[held], confidences[~held], accuracy, self.confidence)
-        # The rejected rows get a cutoff of their own: one shared with the easy rows would fail them.
-        truth, accepted = probabilities.gather(1, labels[:, None])[:, 0], promise.accepts(confidences)
-        cutoffs = [conformal_cutoff(truth[held & part], self.coverage) for part in (~accepted, accepted)]
+        probabilities = self._probabilities(evidence.logits)
+        promise, cutoffs = certify_vote(probabilities, evidence, accuracy, self.confidence, self.coverage)
         return {"promise": asdict(promise), "cutoffs": cutoffs}
 
     def prepare(self) -> None:
@@ -117,7 +124,10 @@ class Glued(Rule):
         names = sorted(self.atlas.charts)
         self._scale = dict(zip(names, self.scales.tolist(), strict=True))
         self._weights = dict(zip(names, self.weights.tolist(), strict=True))
-        self.voters = tuple(name for name in names if any(self._weights[name]))
+        self._advocates = [
+            name for name, is_one in zip(names, self.advocates.tolist(), strict=True) if is_one
+        ]
+        self.voters = tuple(name for name in names if any(self._weights[name]) or name in self._advocates)
         # Where a ballot goes: a run of classes, or else the name of a buffer of (class, output) pairs.
         self._places: dict[str, slice | str] = {}
         by_targets: dict[Targets, slice | str] = {}
@@ -174,9 +184,14 @@ class Glued(Rule):
 
     def _probabilities(self, logits: Logits) -> Tensor:
         long = len(self.bias) >= LONG_ROW
-        return torch.cat(
-            [block.T.softmax(1) if long else block.softmax(0).T for block in self._scores(logits)]
-        )
+        blocks = self._scores(logits)
+        if not self._advocates:
+            return torch.cat([block.T.softmax(1) if long else block.softmax(0).T for block in blocks])
+        # The advocates' mean decides how likely the silenced classes are, and that far it decides the rest.
+        others = torch.cat(blocks, dim=1).T.masked_fill(self.silenced, -torch.inf).softmax(1)
+        mean = average(self.atlas, logits, self._advocates).to(others)
+        share = (mean * self.silenced).sum(1, keepdim=True).clamp(max=1)
+        return torch.where(self.silenced, mean, share * mean + (1 - share) ** 2 * others)
 
     def values_per_row(self) -> int:
         return sum(len(self.atlas.charts[name]) for name in self.voters) + len(self.atlas.classes)

@@ -28,7 +28,6 @@ def fit_correction(roots: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tenso
     """
     matrix = scores.new_zeros(len(scores), len(roots))
     bias = scores.new_zeros(len(scores))
-    # A class with no row is left out, or the correction would learn never to name it.
     seen, labels = labels.unique(return_inverse=True)
     scores = scores[seen].log_softmax(0).contiguous()
     centre = roots.mean(1, keepdim=True)

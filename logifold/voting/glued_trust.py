@@ -9,6 +9,7 @@ from torch import Tensor
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued_newton import Prior, fit_softmax
 from logifold.voting.glued_terms import TERMS, Reading, unit_scale
+from logifold.voting.scarce import scarce_classes
 from logifold.voting.targets import Targets, owners, spread
 
 #: The prior's standard deviation for the weight of each of the `TERMS`.
@@ -40,10 +41,13 @@ def fit_trust(evidence: Evidence) -> Trust:
     n_classes = len(atlas.classes)
     widths = [3 if atlas.is_full(name) else len(TERMS) for name in names]
     counts = torch.bincount(evidence.labels.cpu(), minlength=n_classes).float()
+    scarce = scarce_classes(evidence.labels, n_classes)
     values_per_row = max((sum(widths) + 1) * min(n_classes, SHORTLIST), 4 * n_classes)
     evidence = at_most(evidence, MAX_VALUES // values_per_row)
     labels = evidence.labels.cpu()
     choices, offset = _shortlist(evidence, names)
+    # A scarce class is no rival, so that no chart gains by silencing it or loses by naming it.
+    offset[1:] -= 30 * scarce[choices[1:]]
 
     terms = counts.new_empty(sum(widths) + 1, *choices.shape)
     owner = {targets: owners(targets, n_classes) for targets in set(atlas.charts.values())}
@@ -54,9 +58,9 @@ def fit_trust(evidence: Evidence) -> Trust:
         reading, scales[chart] = _read(evidence, name)
         known = reading.terms(output.clamp(min=0), not atlas.is_full(name)).mul_(output >= 0)
         torch.sub(known, known[:, :1], out=block)
-    # A class with no row counts as the rarest that has one, so that the charts can still name it.
-    rarest = counts[counts > 0].min() if len(labels) else 0
-    frequency = (counts.clamp(min=rarest) + 1).log()
+    # It counts as the rarest class that is measured, so that the charts can still name it.
+    counts = counts.clamp(min=counts[~scarce].min() if len(labels) else 0)
+    frequency = (counts + 1).log()
     # A row does not count towards its own label's frequency, which would flatter rare classes.
     terms[-1] = frequency[choices] - counts[labels].log()
     terms[-1, 0] = 0

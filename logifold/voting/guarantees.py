@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logifold.errors import LogifoldError
+from logifold.errors import LogifoldError, listing
+from logifold.voting.conformal import conformal_cutoff
+from logifold.voting.evidence import Evidence
 
 #: How many thresholds are tested at most.
 CANDIDATES = 200
@@ -16,6 +18,8 @@ CANDIDATES = 200
 STARTS = ((0.25, 0.15), (0.5, 0.15), (1.0, 0.7))
 #: The accuracies that are offered when the wanted one cannot be promised.
 OFFERS = (0.9999, 0.9995, 0.999, 0.998, 0.995, 0.99, 0.98, 0.97, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5)
+#: How often the labels of new rows may seem to disprove a promise that is just true.
+FALSE_DISPROOF = 0.01
 
 
 def check_level(level: float, name: str) -> float:
@@ -38,6 +42,7 @@ class Promise:
         offer: Without a promise, a lower accuracy that these rows do certify, if there is one.
         offer_coverage: The share of the rows that the offer accepts.
         rows_needed: Without a promise, roughly the calibration rows that it would take, if more would help.
+        withheld: Why the rows can certify nothing, if they cannot.
     """
 
     accuracy: float
@@ -48,6 +53,7 @@ class Promise:
     offer: float | None = None
     offer_coverage: float | None = None
     rows_needed: int | None = None
+    withheld: str | None = None
 
     @property
     def certified(self) -> bool:
@@ -68,6 +74,8 @@ class Promise:
                 f"drawn like the validation set; {self.coverage:.1%} of the {rows} calibration rows "
                 "are accepted."
             )
+        if self.withheld:
+            return f"An accuracy of {wanted} cannot be promised, so nothing is accepted: {self.withheld}"
         message = (
             f"An accuracy of {wanted} cannot be promised with {sure} confidence from {rows} calibration "
             "rows, so nothing is accepted. "
@@ -128,6 +136,37 @@ def certify(
         if offer.certified:
             return replace(promise, offer=offer.accuracy, offer_coverage=offer.coverage)
     return promise
+
+
+def certify_vote(
+    probabilities: Tensor, evidence: Evidence, accuracy: float, confidence: float, coverage: float
+) -> tuple[Promise, list[float]]:
+    """The promise for a vote's (rows, classes) probabilities on the evidence, and its conformal cutoffs.
+
+    The rejected rows get the first cutoff to themselves: one shared with the easy rows would fail them.
+    """
+    labels, held = evidence.labels.to(probabilities.device), evidence.calibration.to(probabilities.device)
+    if evidence.trained:
+        reason = (
+            f"the validation rows were used to train {listing(sorted(evidence.trained), 3)}. Validate on "
+            "other rows, or vote without those charts."
+        )
+        return Promise(accuracy, confidence, None, int(held.sum()), 0.0, withheld=reason), [0.0, 0.0]
+    sure, predictions = probabilities.max(1)
+    promise = certify(sure[held], (predictions == labels)[held], sure[~held], accuracy, confidence)
+    truth, accepted = probabilities.gather(1, labels[:, None])[:, 0], promise.accepts(sure)
+    return promise, [conformal_cutoff(truth[held & part], coverage) for part in (~accepted, accepted)]
+
+
+def disproves(correct: Tensor, accuracy: float) -> bool:
+    """Whether the (rows,) mask of the accepted answers that are right falls short by more than chance.
+
+    >>> disproves(torch.arange(1000) < 940, 0.95), disproves(torch.arange(1000) < 930, 0.95)
+    (False, True)
+    """
+    from scipy.special import bdtr
+
+    return bool(bdtr(int(correct.sum()), len(correct), accuracy) < FALSE_DISPROOF)
 
 
 def clean_rows_needed(accuracy: float, risk: float) -> int:

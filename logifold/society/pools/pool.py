@@ -11,7 +11,7 @@ from logifold.society.pools.manifest import Manifest, read_manifest
 from logifold.society.pools.outputs import table_logits
 from logifold.society.pools.rows import Rows, align
 from logifold.society.pools.shelf import Reader, Shelf
-from logifold.voting.chance import require_home_rows, warn_if_chance
+from logifold.voting.chance import require_home_rows, warn_if_chance, warn_of_rows
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.outputs import LazyLogits, Logits
 from logifold.voting.targets import name_targets
@@ -52,6 +52,7 @@ def read_pool(path: str | Path, seed: int = 0) -> Pool:
     for name, targets in atlas.charts.items():
         warn_if_chance(name, logits[name], targets, labels, len(atlas.classes))
     evidence = Evidence(atlas, logits, labels, mark_calibration(len(labels), seed=seed))
+    warn_of_rows(evidence)
     return Pool(evidence, test, test_labels, test_ids)
 
 
