@@ -14,6 +14,8 @@ def verdict(evaluation: Evaluation) -> str | None:
     """Which method won, and whether by more than noise. ``None`` without labels."""
     if not (accuracy := evaluation.accuracy()):
         return None
+    if evaluation.fitted_rows:
+        return f"No method is named the winner. {evaluation.alarms()[-1]}"
     right = {method: evaluation.is_right(said) for method, said in evaluation.predictions.items()}
     own, rules = evaluation.panel.rule.name, evaluation.panel.rules
 

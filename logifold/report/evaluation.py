@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor
 from logifold.errors import LogifoldError
 from logifold.society.society import Society
 from logifold.voting.baselines import baseline_predictions, class_probabilities, overall_accuracy
+from logifold.voting.copies import TOLERATED, row_keys, shared_rows
 from logifold.voting.domains import LEVELS
 from logifold.voting.evidence import Evidence
+from logifold.voting.guarantees import disproves
 from logifold.voting.outputs import Logits, chunks, count_rows
 from logifold.voting.refined import Refined
 from logifold.voting.rule import Rule
@@ -46,6 +49,7 @@ class Observations:
             vote's ``level/prediction`` and ``level/certain``, each (rows, levels). The best charts'
             ``leader/prediction`` and ``leader/confidence`` are (rows, leaders). Where the rule gives reasons,
             ``speaker/chart``, ``said``, ``certainty`` and ``weight`` are (rows, speakers), weightiest first.
+            ``row/key`` is a hash of the best charts' outputs.
     """
 
     vote: Vote
@@ -104,10 +108,14 @@ class Panel:
         tops = [class_probabilities(self.evidence.atlas, name, logits[name]).max(1) for name in self.leaders]
         columns["leader/confidence"] = torch.stack([top.values for top in tops], dim=1).float()
         columns["leader/prediction"] = torch.stack([top.indices for top in tops], dim=1)
-        columns |= self._speakers(logits)
+        columns |= {"row/key": self.keys(logits), **self._speakers(logits)}
         return Observations(
             votes[self.rule.name].to("cpu"), {key: value.cpu() for key, value in columns.items()}
         )
+
+    def keys(self, logits: Logits) -> Tensor:
+        """A (rows,) hash by which a row is known again."""
+        return row_keys(torch.cat([logits[name].float() for name in self.leaders], dim=1))
 
     @torch.no_grad()
     def _speakers(self, logits: Logits) -> dict[str, Tensor]:
@@ -221,6 +229,45 @@ class Evaluation:
             table.append(row)
         return table
 
+    @cached_property
+    def fitted_rows(self) -> int:
+        """How many of the labelled rows are seen to be validation rows, unless it is a few duplicates."""
+        if self.labels is None or "row/key" not in self.observed.columns:
+            return 0
+        evidence, keys = self.panel.evidence, self.observed.columns["row/key"] + self.labels
+        fitted = self.panel.keys(evidence.logits) + evidence.labels.cpu()
+        # Hard outputs tell no single row, but the whole sequence of their errors does.
+        if keys.equal(fitted) and len(keys.unique()) > len(evidence.atlas.classes):
+            return len(keys)
+        shared = shared_rows(keys, fitted)
+        return shared if shared > TOLERATED * len(keys) else 0
+
+    def promise(self) -> dict[str, Any] | None:
+        """The rule's promise, if it has one, and whether these labels have ``disproved`` it."""
+        if not (promise := self.panel.rule.summary().get("promise")):
+            return None
+        if self.labels is None or not promise.get("certified"):
+            return {**promise, "disproved": False}
+        right = self.is_right(self.vote.prediction)[self.vote.accepted]
+        if not disproves(right, promise["accuracy"]):
+            return {**promise, "disproved": False}
+        message = (
+            f"The promise does not hold on these rows: {share(right):.2%} of the {len(right):,} accepted "
+            f"answers are right, which falls short of {100 * promise['accuracy']:.10g}% by more than chance. "
+            "They differ from the validation rows, or a chart was trained on those."
+        )
+        return {**promise, "disproved": True, "message": message}
+
+    def alarms(self) -> list[str]:
+        """A sentence for each reason not to take the figures, or the promise, at their word."""
+        alarms = [promise["message"]] if (promise := self.promise()) and promise["disproved"] else []
+        if self.fitted_rows:
+            alarms.append(
+                f"{self.fitted_rows:,} of these {len(self.vote):,} rows are validation rows, on which the "
+                "vote was fitted, so the figures flatter it. Test on other rows."
+            )
+        return alarms
+
     def scalars(self) -> dict[str, float]:
         """What goes to a logger."""
         accuracy = self.accuracy()
@@ -230,6 +277,8 @@ class Evaluation:
             scalars["accuracy"] = accuracy[self.panel.rule.name]
             if (accepted := share(self.is_right(self.vote.prediction)[self.vote.accepted])) is not None:
                 scalars["accepted_accuracy"] = accepted
+            if (promise := self.promise()) and promise.get("certified"):
+                scalars["promise_disproved"] = float(promise["disproved"])
         return scalars
 
     def report(self) -> dict[str, Any]:
@@ -252,4 +301,6 @@ class Evaluation:
         report["levels"] = self.levels()
         for each in reversed(self.panel.rules.values()):
             report |= each.summary()
+        if promise := self.promise():
+            report["promise"] = promise
         return report

@@ -67,7 +67,8 @@ def body(evaluation: Evaluation) -> str:
         "These rows have no labels, so their accuracy is not known. The views that need labels are drawn "
         "from validation rows, on which the vote was fitted, so they flatter it."
     )
-    promise = panel.rule.summary().get("promise")
+    promise = evaluation.promise()
+    style = "promise disproved" if promise and promise["disproved"] else "promise"
     sections = "".join(
         f'<section><h2>{question}</h2><div class="cards">{cards}</div></section>'
         for question, keys in SECTIONS.items()
@@ -78,7 +79,7 @@ def body(evaluation: Evaluation) -> str:
         f'<p class="facts">It has {count(len(panel.evidence.labels), "validation row")}, and was asked about '
         f"{count(len(evaluation.vote), 'row')}. Each chart is one classifier.</p>"
         f'<p class="verdict">{escape(lead)}</p><div class="tiles">{_tiles(evaluation)}</div>'
-        + (f'<p class="promise">{escape(promise["message"])}</p>' if promise else "")
+        + (f'<p class="{style}">{escape(promise["message"])}</p>' if promise else "")
         + f"</header>{sections}<footer>logifold {__version__}. The refined vote is that of Jung and Lau, "
         "<cite>A logifold structure on measure spaces</cite>, arXiv 2405.05492.</footer>"
     )

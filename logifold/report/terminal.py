@@ -22,7 +22,7 @@ def print_evaluation(evaluation: Evaluation, console: Console) -> None:
             table.add_row(METHODS.get(method, method), percent(value))
         console.print(table)
         console.print(verdict(evaluation))
-    if promise := evaluation.panel.rule.summary().get("promise"):
-        console.print(promise["message"])
+    if promise := evaluation.promise():
+        console.print(promise["message"], style="bold red" if promise["disproved"] else None)
     if evaluation.panel.rule.accuracy is not None:
         console.print(f"Accepted: {percent(evaluation.scalars()['coverage'])} of the rows.")

@@ -1,6 +1,7 @@
 """The report's views in W&B, as its own tables and charts. docs/wandb.md lists the keys."""
 
 import io
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ class _Inputs:
 
 
 def log_views(module: "LogifoldModule", stage: str) -> None:
-    """Called on every rank once ``module.evaluation`` is set. Only a W&B logger makes it cost anything."""
+    """Called on every rank once ``module.evaluation`` is set. Only a W&B logger makes it draw views."""
     evaluation, trainer = module.evaluation, module.trainer
     assert evaluation is not None
     evaluation.society = module.society
@@ -51,6 +52,10 @@ def log_views(module: "LogifoldModule", stage: str) -> None:
         evaluation.ids = sample_ids(loader.dataset)
         if loader.batch_sampler is not None:
             evaluation.read_inputs = _Inputs(loader, module.unpack)
+    # `validate` is meant for the validation rows, which need no warning there.
+    if trainer.is_global_zero and (stage == "test" or not evaluation.fitted_rows):
+        for alarm in evaluation.alarms():
+            warnings.warn(alarm, stacklevel=1)
     for logger in trainer.loggers if trainer.is_global_zero else ():
         if isinstance(logger, WandbLogger):
             import wandb
