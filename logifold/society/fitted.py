@@ -10,6 +10,7 @@ from logifold.errors import LogifoldError
 from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.files import fingerprint
 from logifold.society.tensors import tensor_digest
+from logifold.voting.chance import warn_of_rows
 from logifold.voting.rule import Rule
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def fit_rule(society: "Society", rule: Rule, accuracy: float | None, committee: 
     """Fit the rule, unless the society holds this very fit. A saved fit is only ever a shortcut."""
     cascade = stored_cascade(society, committee, rule)
     store, evidence = society._store, society.evidence(committee)
+    warn_of_rows(evidence)
     if cascade is not None:
         require_members(cascade, committee, list(evidence.atlas.charts))
         return cascade.fit(evidence, accuracy)
@@ -29,7 +31,7 @@ def fit_rule(society: "Society", rule: Rule, accuracy: float | None, committee: 
     if rule.signature() is None:
         return rule.fit(evidence, accuracy)
     voters = [[member.name, member.targets, store.logits_reference(member)] for member in members]
-    key = fingerprint([rule.signature(), accuracy, store.header, voters])
+    key = fingerprint([rule.signature(), accuracy, store.header, voters, *sorted(evidence.trained)])
     folder = store.path / "rules"
     for path in folder.glob(f"{key}-*.safetensors"):
         with suppress(OSError, SafetensorError):

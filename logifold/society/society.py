@@ -15,6 +15,7 @@ from logifold.society.fitted import fit_rule
 from logifold.society.joining import Transform, by_header
 from logifold.society.mapping import LabelMapping
 from logifold.society.member import Member, check_name
+from logifold.society.premises import checking_rows, trained_members
 from logifold.society.store import Store, now
 from logifold.voting.evidence import CALIBRATION_SHARE, Evidence, mark_calibration
 from logifold.voting.outputs import LazyLogits
@@ -147,7 +148,8 @@ class Society:
         from logifold.society.adding import Addition
 
         addition = Addition(self._store, name, targets, kind, val, transform, unpack)
-        member = addition.add(model_or_outputs, network)
+        with checking_rows(self._store, name, model_or_outputs, val):
+            member = addition.add(model_or_outputs, network)
         if transform is not None and member.weights is not None:
             self._transforms[name] = transform
         return member
@@ -195,7 +197,8 @@ class Society:
         logits = LazyLogits(
             charts, len(validation.labels), lambda name, rows: self._store.logits(members[name])[rows]
         )
-        return Evidence(Atlas(classes, charts), logits, validation.labels, validation.calibration)
+        trained = trained_members(self._store, (members[name] for name in charts))
+        return Evidence(Atlas(classes, charts), logits, validation.labels, validation.calibration, trained)
 
     def select(self, committee: Committee = None) -> list[str]:
         """The members that a committee stands for. In a list, a run's name stands for all its members."""

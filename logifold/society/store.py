@@ -26,8 +26,7 @@ from logifold.society.files import (
 )
 from logifold.society.member import CUSTOM, Member
 from logifold.society.tensors import TensorStore, contents, tensor_digest
-from logifold.society.validation import Validation
-from logifold.voting.evidence import mark_calibration
+from logifold.society.validation import Validation, first_marks
 from logifold.voting.targets import ClassName
 
 FORMAT = 1
@@ -188,7 +187,7 @@ class Store:
     ) -> Member:
         """Store a member whole. The same one again changes nothing, and another under its name is refused."""
         with self.writing() as files:
-            validation = self._line_up(files, labels, sample_ids, member.name)
+            validation = self._line_up(files, labels, sample_ids, member, logits)
             members, _ = self.scan()
             if (old := members.get(member.name)) is not None:
                 self._require_same(old, member, logits, weights)
@@ -213,13 +212,13 @@ class Store:
             return member
 
     def _line_up(
-        self, files: Transaction, labels: Tensor, sample_ids: list[str] | None, chart: str
+        self, files: Transaction, labels: Tensor, sample_ids: list[str] | None, member: Member, logits: Tensor
     ) -> Validation:
         validation = self.validation
         if validation is None:
-            calibration = mark_calibration(len(labels), self.header["calibration"], self.header["seed"])
+            calibration = first_marks(self.header, member, logits, labels)
         else:
-            validation.require_same(labels, sample_ids, chart)
+            validation.require_same(labels, sample_ids, member.name)
             if sample_ids is None or validation.sample_ids is not None:
                 return validation
             calibration = validation.calibration
