@@ -19,6 +19,7 @@ from logifold.society.calling import Unpack, bare_network, call_network, find_ou
 from logifold.society.joining import Answers, network_settings
 from logifold.society.loaders import first_of_each, label_reader, own_classes, planned_rows, sample_ids
 from logifold.society.member import Lineage, Member, check_name
+from logifold.society.premises import check_run
 from logifold.society.society import Society
 from logifold.training.chart import Chart
 from logifold.training.growth import Growth
@@ -111,6 +112,8 @@ class Harvest(Callback):
             return
         self._prepare(trainer, pl_module)
         self.run_id = trainer.strategy.broadcast(self.run_id or uuid.uuid4().hex)
+        loaders = trainer.train_dataloader, whole_loader(trainer, self._who)
+        on_rank_zero(trainer, lambda: check_run(self.society._store, self.name, str(self.run_id), *loaders))
         self._label = on_rank_zero(trainer, lambda: claim_label(self.society, self.name, str(self.run_id)))
         self._clock = time.monotonic()
         if self._due is not None:
