@@ -122,7 +122,7 @@ def compress(
     else:
         evidence = society.evidence(committee)
         measured = _given_costs(society, list(evidence.atlas.charts), costs)
-    sample, teacher = cross_fit(evidence.for_choosing(), seed)
+    sample, teacher = cross_fit(evidence.distinct().for_choosing(), seed)
     options = search(sample, teacher, measured, batch)
     chosen = _choose(options, DEFAULT_LOSS if loss is None else loss, budget)
 

@@ -43,6 +43,7 @@ class Trial:
         """Cross-validate, with folds that the seed draws."""
         labels = evidence.labels
         fold = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed)) % FOLDS
+        fold = fold[evidence.originals()]
         probabilities = torch.empty(len(labels), len(evidence.atlas.classes))
         for held in (fold == number for number in range(min(FOLDS, len(labels)))):
             rule = Glued().fit(evidence.rows(~held))

@@ -26,6 +26,7 @@ from logifold.society.calling import weights_of
 from logifold.society.files import fingerprint
 from logifold.society.loaders import sample_ids
 from logifold.society.member import CUSTOM, Lineage, Member, check_name
+from logifold.society.premises import check_run
 from logifold.society.society import Society
 from logifold.training.ranks import on_rank_zero
 from logifold.training.recipe import Recipe
@@ -123,6 +124,8 @@ class Upbringing:
         return the loaders to use in place of the user's.
         """
         training, rows = self.training, self.home_rows(child) if rows is None else rows
+        premises = self.name, self.key, training._train, training._val, parents
+        training._on_rank_zero(lambda: check_run(self.society._store, *premises))
         module = child.apprentice(training, self.recipe)
         module.train()
         loaders = adjust(module) if adjust else None
