@@ -55,7 +55,9 @@ def export(
     check_format(format)
     named: dict[Any, Any] = items_of(inputs) or {None: inputs}
     # A list is how a loader gives inputs and labels together.
-    if isinstance(inputs, list) or not all(isinstance(x, Tensor) and x.ndim and len(x) for x in named.values()):
+    if isinstance(inputs, list) or not all(
+        isinstance(x, Tensor) and x.ndim and len(x) for x in named.values()
+    ):
         raise LogifoldError(
             "`inputs` must be one batch of raw inputs: a tensor, or a dict or tuple of tensors."
         )

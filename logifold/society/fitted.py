@@ -15,6 +15,7 @@ from logifold.errors import LogifoldError
 from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.files import fingerprint
 from logifold.society.tensors import tensor_digest
+from logifold.voting.chance import warn_of_rows
 from logifold.voting.rule import Rule
 from logifold.voting.rules import RULES
 
@@ -28,6 +29,7 @@ def fit_rule(society: "Society", rule: Rule, accuracy: float | None, committee: 
     """Fit the rule, unless the society holds this very fit. A saved fit is only ever a shortcut."""
     cascade = stored_cascade(society, committee, rule)
     store, evidence = society._store, society.evidence(committee)
+    warn_of_rows(evidence)
     if cascade is not None:
         require_members(cascade, committee, list(evidence.atlas.charts))
         return cascade.fit(evidence, accuracy)
@@ -37,7 +39,17 @@ def fit_rule(society: "Society", rule: Rule, accuracy: float | None, committee: 
         return rule.fit(evidence, accuracy)
     voters = [[member.name, member.targets, store.logits_reference(member)] for member in members]
     header = {key: value for key, value in store.header.items() if key != "notes"}
-    key = fingerprint([kind.__module__, kind.__qualname__, rule.signature(), accuracy, header, voters])
+    key = fingerprint(
+        [
+            kind.__module__,
+            kind.__qualname__,
+            rule.signature(),
+            accuracy,
+            header,
+            voters,
+            *sorted(evidence.trained),
+        ]
+    )
     folder = store.path / "rules"
     for path in folder.glob(f"{key}-*.safetensors"):
         with suppress(OSError, SafetensorError):

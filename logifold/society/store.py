@@ -28,8 +28,7 @@ from logifold.society.files import (
 )
 from logifold.society.member import CUSTOM, Member
 from logifold.society.tensors import Hold, TensorStore, by_pack, contents, tensor_digest
-from logifold.society.validation import Validation
-from logifold.voting.evidence import mark_calibration
+from logifold.society.validation import Validation, first_marks
 from logifold.voting.targets import ClassName
 
 FORMAT = 1
@@ -254,7 +253,7 @@ class Store:
         with self._locked():
             (members, damaged), path = self._current(), self.member_path(member.name)
             with transaction(self.path) as files:
-                validation = self._line_up(files, labels, sample_ids, member.name)
+                validation = self._line_up(files, labels, sample_ids, member, logits)
                 if path.exists():
                     members, damaged = self._scan()
                 if path.exists() and (old := members.get(member.name)) is not None:
@@ -288,13 +287,13 @@ class Store:
         return {*members, *(self.roster() if damaged else ())}
 
     def _line_up(
-        self, files: Transaction, labels: Tensor, sample_ids: list[str] | None, chart: str
+        self, files: Transaction, labels: Tensor, sample_ids: list[str] | None, member: Member, logits: Tensor
     ) -> Validation:
         validation = self.validation
         if validation is None:
-            calibration = mark_calibration(len(labels), self.header["calibration"], self.header["seed"])
+            calibration = first_marks(self.header, member, logits, labels)
         else:
-            validation.require_same(labels, sample_ids, chart)
+            validation.require_same(labels, sample_ids, member.name)
             if sample_ids is None or validation.sample_ids is not None:
                 return validation
             calibration = validation.calibration
