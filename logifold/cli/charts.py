@@ -113,7 +113,7 @@ def train_chart(plan: Plan, society: "Society", data: "ImageData", settings: "Se
     """Train and harvest one chart, from its last checkpoint if any, unless it is finished or shared."""
     import torch
     from lightning import seed_everything
-    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
     from logifold.cli.finishing import console
     from logifold.cli.sharing import Sharing
@@ -158,9 +158,16 @@ def train_chart(plan: Plan, society: "Society", data: "ImageData", settings: "Se
     harvest = Harvest(society, plan.name, keep=plan.keep)._as(run_id, lineage)
     checkpoint = ModelCheckpoint(folder, "latest", enable_version_counter=False)
     resume = folder / "latest.ckpt" if (folder / "latest.ckpt").exists() else None
+
+    def save_early(trainer: Any, *_: Any) -> None:
+        # Before the epoch joins too, so that a kill just after that does not train it a second time.
+        if trainer.is_last_batch:
+            trainer.save_checkpoint(folder / "latest.ckpt")
+
+    callbacks = [harvest, LambdaCallback(on_train_batch_end=save_early), checkpoint]
     start = time.monotonic()
     with open_logger(settings, plan.name) as logger:
-        fixed = {"max_epochs": plan.epochs, "callbacks": [harvest, checkpoint], "enable_checkpointing": True}
+        fixed = {"max_epochs": plan.epochs, "callbacks": callbacks, "enable_checkpointing": True}
         trainer = make_trainer(settings.trainer, logger=logger, **fixed)
         trainer.fit(chart, datamodule=data, ckpt_path=resume, weights_only=True)
 

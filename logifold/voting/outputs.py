@@ -35,6 +35,8 @@ def as_tensor(values: Any, source: str) -> Tensor:
             values = torch.from_numpy(np.array(array, dtype=array.dtype.type if exact else np.float64))
         except (TypeError, ValueError) as error:
             raise LogifoldError(f"{source}: outputs must be a table of numbers ({error}).") from error
+    # Apple's GPUs have no float64, in which probabilities are checked and certainties compared.
+    values = values.cpu() if values.is_mps else values
     return values.detach() if values.is_floating_point() else values.double()
 
 

@@ -25,13 +25,14 @@ def main(path: str, overrides: list[str]) -> None:
     from logifold.society.story import story
 
     society, screen = Society(path), console()
-    members, active, classes = society.members, set(society.active), society.classes
+    with society._store.snapshot():
+        members, active, classes = society.members, set(society.active), society.classes
+        evidence, events = society.evidence(list(members)) if members else None, story(society)
     print(
         f"{len(members)} members, {len(active)} active, over {len(classes)} classes: {listing(classes, 12)}"
     )
-    if not members:
+    if evidence is None:
         return
-    evidence = society.evidence(list(members))
     accuracy = {name: evidence.accuracy(name) for name in evidence.atlas.charts}
     table = Table(box=None, pad_edge=False)
     for column in ("Member", "Active", "Targets", "Accuracy", "Weights"):
@@ -48,7 +49,7 @@ def main(path: str, overrides: list[str]) -> None:
             evidence, sorted(active & set(accuracy), key=lambda name: (-accuracy[name], name))
         ),
         "Lineage": _lineage(members),
-        "Story": story(society),
+        "Story": events,
     }
     for title, lines in sections.items():
         if lines:
