@@ -77,6 +77,7 @@ def _run(epochs: int, keep: int | None, logged: bool) -> dict[int, float]:
             enable_model_summary=False,
         ).fit(
             Chart(network, list(range(CLASSES))),
-            *(DataLoader(data, 500, collate_fn=tuple) for data in (train, val)),
+            DataLoader(train, 500, collate_fn=tuple),
+            DataLoader(val, 500, collate_fn=tuple),
         )
     return seconds

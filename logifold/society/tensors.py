@@ -73,7 +73,7 @@ class TensorStore:
 
     def get(self, references: Mapping[str, str]) -> dict[str, Tensor]:
         """Read tensors, opening each pack once."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for pack, wanted in by_pack(references.values()).items():
             path, sound = self._path(pack), self._known_sound(pack)
             try:
