@@ -58,9 +58,7 @@ def export(
     if isinstance(inputs, list) or not all(
         isinstance(x, Tensor) and x.ndim and len(x) for x in named.values()
     ):
-        raise LogifoldError(
-            "`inputs` must be one batch of raw inputs: a tensor, or a dict or tuple of tensors."
-        )
+        raise LogifoldError("`inputs` must be a batch of raw inputs: a tensor, or a dict or tuple of them.")
     rule = compressed_rule(society, committee, accuracy)
     networks, everyone = Networks(society, build), society.members
     members = {stage.chart: everyone[stage.chart] for stage in rule.stages}

@@ -31,7 +31,7 @@ class Committee:
             self._heads = dict(heads)
 
     def __call__(self, inputs: Any) -> dict[str, Any]:
-        """Vote on an array of inputs, or a dict of arrays.
+        """Vote on an array of inputs, or a dict or tuple of arrays.
 
         Returns ``names``, ``prediction``, ``confidence`` and ``accepted``, each (rows,), and the
         (rows, classes) ``probabilities``.
@@ -65,8 +65,10 @@ class Committee:
         arrays = []
         for wanted in self.plan["inputs"]:
             key, shape, dtype = wanted["key"], tuple(wanted["shape"]), np.dtype(wanted["dtype"])
-            if key is not None and not (isinstance(inputs, Mapping) and key in inputs):
+            if isinstance(key, str) and not (isinstance(inputs, Mapping) and key in inputs):
                 raise ValueError(f"The inputs must be a dict with the key {key!r}.")
+            if isinstance(key, int) and not (isinstance(inputs, tuple) and key < len(inputs)):
+                raise ValueError(f"The inputs must be a tuple of {len(self.plan['inputs'])} arrays.")
             given = inputs if key is None else inputs[key]
             # A torch tensor may lie on another device, or carry a gradient.
             array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)

@@ -39,17 +39,8 @@ def fit_rule(society: "Society", rule: Rule, accuracy: float | None, committee: 
         return rule.fit(evidence, accuracy)
     voters = [[member.name, member.targets, store.logits_reference(member)] for member in members]
     header = {key: value for key, value in store.header.items() if key != "notes"}
-    key = fingerprint(
-        [
-            kind.__module__,
-            kind.__qualname__,
-            rule.signature(),
-            accuracy,
-            header,
-            voters,
-            *sorted(evidence.trained),
-        ]
-    )
+    maker = [kind.__module__, kind.__qualname__, rule.signature()]
+    key = fingerprint([*maker, accuracy, header, voters, sorted(evidence.trained)])
     folder = store.path / "rules"
     for path in folder.glob(f"{key}-*.safetensors"):
         with suppress(OSError, SafetensorError):

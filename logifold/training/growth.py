@@ -12,6 +12,8 @@ from logifold.society.society import Society
 
 #: An estimate that takes longer than this many seconds is repeated only within this share of the time.
 CHEAP, SHARE = 0.5, 0.025
+#: An estimate looks at every member, so one more joining passes without it for each so many of them.
+MEMBERS_PER_REST = 25
 
 
 class Growth:
@@ -19,16 +21,18 @@ class Growth:
 
     def __init__(self) -> None:
         self._gauges: dict[str, Gauge] = {}
-        self._rest_until = 0.0
+        self._rest_until, self._skipped = 0.0, 0
 
     def log(self, trainer: Trainer, society: Society, member: Member) -> None:
         """Called after a member has joined."""
         if not trainer.loggers:
             return
-        metrics: dict[str, float] = {"society/size": len(society._store.known()[0])}
+        metrics: dict[str, float] = {"society/size": (size := len(society._store.known()[0]))}
+        rested = time.monotonic() >= self._rest_until and self._skipped >= size // MEMBERS_PER_REST
+        self._skipped += 1
         # A sweep reads the last value, so the last epoch is always measured.
-        if time.monotonic() >= self._rest_until or trainer.current_epoch + 1 == trainer.max_epochs:
-            start = time.thread_time()
+        if rested or trainer.current_epoch + 1 >= (trainer.max_epochs or 0) > 0:
+            start, self._skipped = time.thread_time(), 0
             try:
                 metrics |= self._accuracies(society)
             except DamageError as error:

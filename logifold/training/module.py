@@ -147,7 +147,10 @@ class LogifoldModule(LightningModule):
 
     def _refresh(self) -> None:
         """Fit the rule again if the society has changed."""
-        if (state := self.society._store.state()) != self._fitted_to:
+        if (state := self.society._store.state()) == self._fitted_to:
+            return
+        # The hold keeps the voters' weights readable if a harvest with `keep` removes them meanwhile.
+        with self.society._store.snapshot(weights=True) as self._hold:
             wanted, members = self._rules["wanted"], self.society.members
             cascade = stored_cascade(self.society, self.committee, wanted)
             names = self._networks.runnable(self.society.select(self.committee))
@@ -173,6 +176,9 @@ class LogifoldModule(LightningModule):
         # Another process may be adding members, so all ranks take rank 0's view of the society.
         self._rules["fitted"], self._voters, rivals = on_rank_zero(self.trainer, fit)
         self.society = self._networks.society = reach_society(self.trainer, self.society, self._voters)
+        self._hold = self.society._store.tensors.hold(
+            r for m in self._voters.values() for r in m.references()
+        )
         warn_without_datamodule(self, self._voters.values())
         rule, self._reader = self._placed_rule(), label_reader(self.society.classes, loader)
         self._pass, self._bodies = planned, None

@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 from logifold import Harvest, LogifoldError, LogifoldModule, Society
@@ -101,6 +102,16 @@ def test_it_follows_the_society_and_leaves_out_members_without_weights(tmp_path)
     society.add("saved", inputs[:, :3], kind="logits", val=labels)
     with pytest.warns(UserWarning, match="'saved': it has outputs but no weights"):
         assert list(module.reasons(INPUTS).atlas.charts) == ["run/epoch-000", "later"]
+
+
+def test_a_member_that_is_pruned_during_a_pass_still_answers(tmp_path):
+    society, build = trained_society(tmp_path)
+    module = LogifoldModule(society, "refined", build=build, memory=0)
+    expected = LogifoldModule(society, "refined", build=build)(INPUTS)
+    prune = LambdaCallback(on_test_epoch_start=lambda *_: Society(tmp_path).remove(["general", "pair"]))
+    trainer(prune).test(module, loader(101, 2), verbose=False)
+    assert len(society) == 3
+    assert module.evaluation.vote.names == expected.names
 
 
 def test_a_members_own_preprocessing_is_never_skipped(tmp_path):
