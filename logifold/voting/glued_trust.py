@@ -9,7 +9,7 @@ from torch import Tensor
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued_newton import Prior, fit_softmax
 from logifold.voting.glued_terms import TERMS, Reading, unit_scale
-from logifold.voting.scarce import scarce_classes
+from logifold.voting.scarce import LEAST_ROWS, scarce_classes
 from logifold.voting.targets import Targets, owners, spread
 
 #: The prior's standard deviation for the weight of each of the `TERMS`.
@@ -47,7 +47,8 @@ def fit_trust(evidence: Evidence) -> Trust:
     labels = evidence.labels.cpu()
     choices, offset = _shortlist(evidence, names)
     # A scarce class is no rival, so that no chart gains by silencing it or loses by naming it.
-    offset[1:] -= 30 * scarce[choices[1:]]
+    if len(labels) >= LEAST_ROWS:
+        offset[1:] -= 30 * scarce[choices[1:]]
 
     terms = counts.new_empty(sum(widths) + 1, *choices.shape)
     owner = {targets: owners(targets, n_classes) for targets in set(atlas.charts.values())}

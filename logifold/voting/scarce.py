@@ -8,7 +8,7 @@ from logifold.voting.targets import owners
 
 #: A class with fewer validation rows is named in a warning.
 FEW_ROWS = 5
-#: Fewer rows than this in all cannot show that a chart silences a class.
+#: With fewer rows than this in all, classes are missing by chance and the prior holds the weights anyway.
 LEAST_ROWS = 50
 
 
