@@ -27,7 +27,7 @@ def _files(_in_own_folder):
 
 
 def test_files_line_up_by_header_and_id(capsys):
-    pd.read_csv("a.csv").sample(frac=1, random_state=0)[["id", "fox", "cat", "dog"]].to_csv(
+    pd.read_csv("a.csv", dtype=str).sample(frac=1, random_state=0)[["id", "fox", "cat", "dog"]].to_csv(
         "b.csv", index=False
     )
     pd.read_csv("labels.csv").sample(frac=1, random_state=1).to_csv("shuffled.csv", index=False, sep=";")
