@@ -11,7 +11,7 @@ import torch
 from experiments.speed.timing import machine
 from logifold.errors import LogifoldError
 
-BENCHMARKS = ("compression", "rules", "scaling", "memory", "training", "harvest")
+BENCHMARKS = ("compression", "rules", "scaling", "memory", "training", "harvest", "checks")
 
 
 def main(arguments: list[str] | None = None) -> None:
