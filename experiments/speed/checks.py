@@ -24,7 +24,9 @@ def measure(settings: Namespace) -> Record:
     seconds: Any = Counter()
 
     def timed(holder: Any, name: str) -> Any:
-        def call(*arguments: Any, function: Any = getattr(holder, name), **keywords: Any) -> Any:
+        function = getattr(holder, name)
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
             start = time.process_time()
             result = function(*arguments, **keywords)
             seconds[name] += time.process_time() - start
