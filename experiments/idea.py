@@ -13,14 +13,14 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import PercentFormatter
 
+from logifold.pools import Pool, read_pool
 from logifold.report.evaluation import Evaluation, Panel
-from logifold.report.survey import Survey
-from logifold.report.trust import coverage_view
-from logifold.report.view import Plot
-from logifold.society.pools import Pool, read_pool
+from logifold.report.views.survey import Survey
+from logifold.report.views.trust import coverage_view
+from logifold.report.views.view import Plot
 from logifold.voting.baselines import overall_accuracy
 from logifold.voting.evidence import Evidence
-from logifold.voting.glued import Glued
+from logifold.voting.glued.rule import Glued
 
 PROMISE = 0.9
 BLUE, AMBER, GREY, INK = "#1d5cb8", "#e08a12", "#5b6577", "#1b2230"

@@ -6,11 +6,11 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from logifold.data.images import ImageData
+from logifold.files import fingerprint, tensor_digest
 from logifold.report.results import write_files
-from logifold.society.files import fingerprint
+from logifold.society.inference.loading import Networks
 from logifold.society.member import Member
-from logifold.society.networks import Networks
-from logifold.society.tensors import contents, tensor_digest
+from logifold.society.storage.tensors import contents
 
 
 class CachedOutputs:

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from logifold.cli.commands.evaluate import Settings
-from logifold.cli.origin import settings_with_data
 from logifold.data.load import load_data
 from logifold.models.pretrained import load_pretrained
-from logifold.society.networks import Networks
+from logifold.runs.data_record import settings_with_data
+from logifold.society.inference.loading import Networks
 from logifold.society.society import Society
 from logifold.voting.evidence import chart_accuracy
 from logifold.voting.targets import resolve_targets

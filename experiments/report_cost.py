@@ -11,9 +11,9 @@ from collections.abc import Callable
 import torch
 
 from logifold import Society
+from logifold.pools import Pool, read_pool
 from logifold.report.evaluation import Evaluation, Panel, fit_rivals
-from logifold.society.pools import Pool, read_pool
-from logifold.training.growth import Growth
+from logifold.training.harvest.growth import Growth
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.rules import make_rule
 from logifold.voting.targets import Atlas, name_targets, resolve_targets

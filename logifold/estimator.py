@@ -15,13 +15,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from logifold.errors import LogifoldError, listing
-from logifold.society.estimators import estimator_labels
+from logifold.society.admission.estimators import estimator_labels
 from logifold.society.member import check_name
-from logifold.society.trained import input_keys, was_fitted_on
-from logifold.voting.chance import require_home_rows, warn_if_chance, warn_of_copies, warn_of_rows
-from logifold.voting.copies import FEWEST, first_alike, has_many_copies
+from logifold.society.rows.estimator_traces import input_keys, was_fitted_on
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.outputs import to_logits
+from logifold.voting.promise.copies import FEWEST, first_alike, has_many_copies
+from logifold.voting.promise.row_checks import require_home_rows, warn_if_chance, warn_of_copies, warn_of_rows
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
 from logifold.voting.targets import Atlas, check_classes, resolve_targets

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 from logifold import Glued, Harvest, LogifoldError, LogifoldModule, Refined, Society
 from logifold.deploy import compress
-from logifold.society.chunk import Chunk
-from logifold.society.networks import Networks
+from logifold.society.inference.chunk import Chunk
+from logifold.society.inference.loading import Networks
 from tests.deploy.helpers import HALVES, THIN, images, pool, society_with_networks
 from tests.helpers import CLASSES, blobs, chart, loader, network, python, trainer
 

@@ -12,7 +12,7 @@ from logifold import Glued, Harvest, LogifoldModule, Refined, Society
 from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
 from logifold.report.evaluation import Evaluation, Panel
-from logifold.voting.order import Order
+from logifold.voting.order.rule import Order
 from tests.deploy.helpers import HALVES, THIN, all_outputs, images, pool, society_with_networks
 from tests.devices import OtherDevice, on
 from tests.helpers import CLASSES, blobs, chart, loader, network, trainer

@@ -13,7 +13,7 @@ from experiments.outputs import CachedOutputs
 from logifold import Society
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings, Part
-from logifold.society.networks import Networks
+from logifold.society.inference.loading import Networks
 from logifold.voting.baselines import average, best_chart
 
 
@@ -63,7 +63,7 @@ def main() -> None:
         "fresh_in_the_vote": vote(fresh, [*base.active, *finals]),
     }
     errors = {name: int((~right).sum()) for name, right in rights.items()}
-    generations = evolved._store.read_note("evolution")["evolve"]
+    generations = evolved.read_note("evolution")["evolve"]
     prediction = extended.vote(outputs(extended, extended.active, slice(None))).prediction
     report: dict[str, Any] = {
         "hardware": settings.hardware,

@@ -15,12 +15,12 @@ from omegaconf import OmegaConf
 
 from experiments.paper.figures import PAPER, RESULTS
 from experiments.paper.measure import evaluate, full_report, member_logits
-from logifold.cli.building import Run
 from logifold.cli.commands.run import Settings
-from logifold.cli.finishing import deliver
-from logifold.cli.profiles import read_run
 from logifold.errors import LogifoldError
 from logifold.report.results import write_files
+from logifold.runs.building import Run
+from logifold.runs.finishing import deliver
+from logifold.runs.profiles import read_run
 
 
 def collect(name: str, overrides: Sequence[str], results: Path, hardware: str) -> None:

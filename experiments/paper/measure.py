@@ -9,11 +9,11 @@ from torch import Tensor
 
 from experiments.outputs import CachedOutputs
 from experiments.rules.peers import PEERS
-from logifold.cli.building import Run
-from logifold.cli.trainers import make_trainer
 from logifold.data.images import Images
 from logifold.report.evaluation import Evaluation, Panel, fit_rivals
-from logifold.society.networks import Networks
+from logifold.runs.building import Run
+from logifold.runs.trainers import make_trainer
+from logifold.society.inference.loading import Networks
 from logifold.society.society import Society
 from logifold.voting.evidence import Evidence
 from logifold.voting.rules import make_rule
@@ -67,8 +67,8 @@ def committee_answers(evidence: Evidence, logits: dict[str, Tensor], rule: str) 
 def training_seconds(run: Run) -> float:
     """The time on the clock of all the training behind a society, wherever its charts were trained."""
     society = Society(run.settings.folder / "society")
-    charts = sum(entry["seconds"] for entry in society._store.read_note("plans").values())
-    evolutions = society._store.read_note("evolution")
+    charts = sum(entry["seconds"] for entry in society.read_note("plans").values())
+    evolutions = society.read_note("evolution")
     steps = sum(
         member.lineage.cost["seconds"]
         for name, member in society.members.items()

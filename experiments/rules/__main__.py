@@ -12,7 +12,7 @@ from experiments.rules.measure import compare, draw_rows, keep_promise
 from experiments.rules.peers import PEERS
 from experiments.rules.tables import report
 from logifold.errors import LogifoldError
-from logifold.society.pools import read_pool
+from logifold.pools import read_pool
 
 PROMISES = (0.95, 0.99)
 

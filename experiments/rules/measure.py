@@ -11,10 +11,10 @@ from torch import Tensor
 
 from experiments.rules.cache import cached, fingerprint
 from experiments.rules.peers import Peer
-from logifold.society.pools import Pool
+from logifold.pools import Pool
 from logifold.voting import scores
 from logifold.voting.evidence import Evidence
-from logifold.voting.glued import Glued
+from logifold.voting.glued.rule import Glued
 from logifold.voting.outputs import Logits
 from logifold.voting.rules import RULES
 from logifold.voting.vote import Vote

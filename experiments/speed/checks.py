@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from experiments.speed.timing import Record
 from logifold.cli import main
-from logifold.training import harvest
+from logifold.training.harvest import callback as harvest
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -15,12 +15,12 @@ from torch import Tensor
 from experiments.speed.peer import voting_classifier
 from experiments.speed.timing import Record, ratio, spread
 from logifold.cli.commands.evaluate import Settings
-from logifold.cli.origin import settings_with_data
 from logifold.data.load import load_data
 from logifold.deploy import compress
-from logifold.society.bodies import shared_bodies
-from logifold.society.chunk import Chunk
-from logifold.society.networks import Networks
+from logifold.runs.data_record import settings_with_data
+from logifold.society.inference.bodies import shared_bodies
+from logifold.society.inference.chunk import Chunk
+from logifold.society.inference.loading import Networks
 from logifold.society.society import Society
 from logifold.training.module import LogifoldModule
 from logifold.voting.baselines import best_chart, class_probabilities

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from logifold.society.inference.loading import Networks
 from logifold.society.member import Member
-from logifold.society.networks import Networks
 from logifold.voting.targets import owners, resolve_targets
 
 REQUIREMENT = "torchensemble==0.2.0"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from experiments.speed.timing import Record, in_turns, ratio, spread
-from logifold.society.pools import Pool, read_pool
+from logifold.pools import Pool, read_pool
 from logifold.voting.outputs import count_rows
 from logifold.voting.rules import RULES
 

@@ -15,14 +15,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from experiments.speed.timing import Record, ratio, spread
 from logifold.cli.commands.run import Settings
-from logifold.cli.profiles import read_run
-from logifold.cli.trainers import make_trainer
 from logifold.data.images import ImageData
 from logifold.data.load import load_data
 from logifold.models import build_network
+from logifold.runs.profiles import read_run
+from logifold.runs.trainers import make_trainer
 from logifold.society.society import Society
 from logifold.training.chart import Chart
-from logifold.training.harvest import Harvest
+from logifold.training.harvest.callback import Harvest
 from logifold.training.recipe import Recipe, best_precision, configure
 
 QUIET = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "enable_progress_bar": False}

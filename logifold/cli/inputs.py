@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from logifold.cli.networks import imported, running
+from logifold.cli.named_models import imported, running
 from logifold.data.arrays import _layout
 from logifold.data.pixels import _opened, conform, find_images, natural_shape, read_images
 from logifold.errors import LogifoldError
-from logifold.society.pools.arrays import read_array
-from logifold.society.pools.files import File
+from logifold.pools.files import File
+from logifold.pools.formats.arrays import read_array
 
 
 class Inputs:

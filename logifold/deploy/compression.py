@@ -13,16 +13,17 @@ from torch import Tensor
 
 from logifold.deploy.costs import measure_costs, total_cost
 from logifold.errors import LogifoldError, listing
-from logifold.society.calling import count_inputs, tensors_in
+from logifold.models.calling.batches import count_inputs, tensors_in
 from logifold.society.cascades import save_cascade
+from logifold.society.inference.loading import Build, Networks
 from logifold.society.member import check_name
-from logifold.society.networks import Build, Networks
-from logifold.society.society import Committee, Society
-from logifold.voting.cascade import Cascade
-from logifold.voting.cascade_search import search
-from logifold.voting.cascade_trials import Cost, Option
+from logifold.society.membership import Committee
+from logifold.society.society import Society
+from logifold.voting.cascade.rule import Cascade
+from logifold.voting.cascade.search import search
+from logifold.voting.cascade.trials import Cost, Option
 from logifold.voting.evidence import Evidence
-from logifold.voting.glued import Glued
+from logifold.voting.glued.rule import Glued
 from logifold.voting.outputs import take_rows
 
 DEFAULT_LOSS = 0.001

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from logifold.society.bodies import shared_bodies
-from logifold.society.calling import count_inputs, take_inputs
-from logifold.society.files import fingerprint
+from logifold.files import fingerprint
+from logifold.models.calling.batches import count_inputs, take_inputs
+from logifold.society.inference.bodies import shared_bodies
+from logifold.society.inference.loading import Networks
 from logifold.society.member import CUSTOM, Member
-from logifold.society.networks import Networks
-from logifold.voting.cascade_trials import Cost
+from logifold.voting.cascade.trials import Cost
 
 #: Each job is timed this often, and the least time counts. The first round also warms up.
 ROUNDS = 5

@@ -17,15 +17,16 @@ from torch import Tensor, nn
 
 from logifold.deploy.runner import FORMAT
 from logifold.errors import LogifoldError, listing
-from logifold.models.batches import items_of
+from logifold.models.calling.batches import items_of
 from logifold.models.composite import read_logits
 from logifold.report.results import write_files
-from logifold.society.bodies import Body, shared_bodies
+from logifold.society.cascades import compressed_committees
+from logifold.society.inference.bodies import Body, shared_bodies
+from logifold.society.inference.loading import Build, Networks
+from logifold.society.inference.running import run_member
 from logifold.society.member import Member
-from logifold.society.networks import Build, Networks
-from logifold.society.running import run_member
 from logifold.society.society import Society
-from logifold.voting.cascade import Cascade
+from logifold.voting.cascade.rule import Cascade
 
 SUFFIXES = {"torch": "pt2", "onnx": "onnx"}
 
@@ -121,7 +122,7 @@ def check_format(format: str) -> None:
 
 def compressed_rule(society: Society, committee: str, accuracy: float | None) -> Cascade:
     """The committee's fitted cascade, which it must have."""
-    compressed = society._store.read_note("committees").get("cascades", {})
+    compressed = compressed_committees(society)
     if not isinstance(committee, str) or committee not in compressed:
         remedy = f"It has {listing(compressed)}." if compressed else "Make one with `logifold compress`."
         raise LogifoldError(f"The society has no compressed committee {committee!r}. {remedy}")

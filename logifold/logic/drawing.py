@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from logifold.errors import LogifoldError
-from logifold.logic.cells import MAX_CHAMBERS, Cell
+from logifold.logic.geometry.cells import MAX_CHAMBERS, Cell
 from logifold.logic.graph import STAR, Graph, Value
 from logifold.logic.inputs import as_box
 

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.logic.cells import MAX_CHAMBERS, check_patterns, no_arrow, require_affine, split, too_many
+from logifold.logic.geometry.cells import (
+    MAX_CHAMBERS,
+    check_patterns,
+    no_arrow,
+    require_affine,
+    split,
+    too_many,
+)
 from logifold.logic.graph import MAX_VALUES, Graph
 from logifold.logic.guards import Affine, Guard, by_pattern
 from logifold.logic.states import (

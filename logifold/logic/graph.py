@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError, listing
-from logifold.logic.cells import (
+from logifold.logic.geometry.cells import (
     MAX_CHAMBERS,
     Cell,
     check_patterns,

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.logic.cells import require_affine
 from logifold.logic.fuzzy import FuzzyGraph, arrow_table
+from logifold.logic.geometry.cells import require_affine
 from logifold.logic.guards import Affine
 from logifold.logic.inputs import as_count, as_numbers
 from logifold.logic.states import (

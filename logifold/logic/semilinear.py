@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.logic.cells import MAX_CHAMBERS, Cell, Side, box_cell, require_affine, sides_of
+from logifold.logic.geometry.cells import MAX_CHAMBERS, Cell, Side, box_cell, require_affine, sides_of
 from logifold.logic.graph import STAR, Graph, Value, as_value, same_dimension
 from logifold.logic.guards import Affine
 from logifold.logic.inputs import as_points

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.logic.cells import Cell, sides_of
+from logifold.logic.geometry.cells import Cell, sides_of
 from logifold.logic.guards import Affine
 from logifold.logic.inputs import as_count, as_points
 

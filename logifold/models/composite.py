@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from logifold.errors import LogifoldError
 from logifold.limits import MAX_CLASSES
-from logifold.models.answering import call_network
-from logifold.models.batches import copy_inputs
-from logifold.models.classifier import check_count, check_size
+from logifold.models.calling.batches import copy_inputs
+from logifold.models.calling.call import call_network
+from logifold.models.reference.classifier import check_count, check_size
 
 #: The layers that can be a network's last.
 HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from logifold.errors import LogifoldError, listing
-from logifold.models import vision
-from logifold.models.classifier import check_count
+from logifold.models.reference import vision
+from logifold.models.reference.classifier import check_count
 
 LIBRARIES = ("torchvision", "timm", "hf")
 Prepared = tuple[nn.Module, Callable[[Any], Any]]

@@ -12,17 +12,17 @@ from torch import Tensor
 from logifold.errors import LogifoldError
 from logifold.society.society import Society
 from logifold.voting.baselines import baseline_predictions, class_probabilities, overall_accuracy
-from logifold.voting.copies import TOLERATED, row_keys, shared_rows
 from logifold.voting.domains import LEVELS
 from logifold.voting.evidence import Evidence
-from logifold.voting.guarantees import disproves
 from logifold.voting.outputs import Logits, chunks, count_rows
-from logifold.voting.refined import Refined
+from logifold.voting.promise.certificate import disproves
+from logifold.voting.promise.copies import TOLERATED, row_keys, shared_rows
+from logifold.voting.refined.rule import Refined
 from logifold.voting.rule import Rule
 from logifold.voting.vote import Vote
 
 if TYPE_CHECKING:
-    from logifold.report.view import View
+    from logifold.report.views.view import View
 
 BASELINES = ("best_chart", "average", "majority")
 #: How many of the best charts are followed row by row, and how many of each row's weightiest.
@@ -161,7 +161,7 @@ class Evaluation:
 
     def views(self) -> dict[str, "View"]:
         """The views that apply, by key. Each draws itself in a notebook, and has its numbers in ``rows``."""
-        from logifold.report.views import make_views
+        from logifold.report.views.assembly import make_views
 
         if self._views is None:
             self._views = make_views(self)
@@ -169,12 +169,12 @@ class Evaluation:
 
     def html(self) -> str:
         """The contents of ``report.html``."""
-        from logifold.report.page import page
+        from logifold.report.html.page import page
 
         return page(self)
 
     def _repr_html_(self) -> str:
-        from logifold.report.page import body, styled
+        from logifold.report.html.page import body, styled
 
         return styled(body(self))
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from logifold.files import transaction
 from logifold.report.evaluation import Evaluation
-from logifold.society.files import transaction
 from logifold.voting.vote import Vote
 
 

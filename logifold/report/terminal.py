@@ -3,9 +3,9 @@
 from rich.console import Console
 from rich.table import Table
 
-from logifold.report.comparison import verdict
 from logifold.report.evaluation import Evaluation
-from logifold.report.view import METHODS, percent
+from logifold.report.views.comparison import verdict
+from logifold.report.views.view import METHODS, percent
 
 
 def print_evaluation(evaluation: Evaluation, console: Console) -> None:

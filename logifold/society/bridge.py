@@ -12,8 +12,9 @@ from logifold.errors import LogifoldError
 from logifold.logic.fuzzy import FuzzyGraph
 from logifold.logic.graph import Graph
 from logifold.logic.logifolds import LocalChart, Logifold, as_batch
-from logifold.society.networks import Build, Networks
-from logifold.society.society import Committee, Society
+from logifold.society.inference.loading import Build, Networks
+from logifold.society.membership import Committee
+from logifold.society.society import Society
 from logifold.voting.outputs import LOG_ZERO
 from logifold.voting.rule import Rule
 from logifold.voting.targets import spread

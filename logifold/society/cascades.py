@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from logifold.errors import LogifoldError, listing
 from logifold.society.member import check_name
-from logifold.voting.cascade import Cascade
-from logifold.voting.cascade_stage import Stage
-from logifold.voting.glued import Glued
+from logifold.society.membership import Committee, Membership
+from logifold.voting.cascade.rule import Cascade
+from logifold.voting.cascade.stage import Stage
+from logifold.voting.glued.rule import Glued
 from logifold.voting.rule import Rule
 
-if TYPE_CHECKING:
-    from logifold.society.society import Committee, Society
 
-
-def save_cascade(society: "Society", name: str, stages: Sequence[Stage], **record: Any) -> None:
+def save_cascade(society: Membership, name: str, stages: Sequence[Stage], **record: Any) -> None:
     """Make the stages a committee, in place of any of that name. ``record`` is plain data to keep with it."""
     members = [stage.chart for stage in stages]
     with society._store.editing("committees") as note:
@@ -25,10 +23,15 @@ def save_cascade(society: "Society", name: str, stages: Sequence[Stage], **recor
             "stages": [asdict(stage) for stage in stages],
             **record,
         }
-    society._tell(f"The society was compressed into the committee {name!r}, of {listing(members)}.")
+    society.record_event(f"The society was compressed into the committee {name!r}, of {listing(members)}.")
 
 
-def stored_cascade(society: "Society", committee: "Committee", rule: Rule) -> Cascade | None:
+def compressed_committees(society: Membership) -> list[str]:
+    """The names of the committees that have a cascade."""
+    return list(society.read_note("committees").get("cascades", {}))
+
+
+def stored_cascade(society: Membership, committee: Committee, rule: Rule) -> Cascade | None:
     """The committee's cascade, not yet fitted, if it has one. It stands in for the glued rule alone."""
     if not isinstance(committee, str) or type(rule) is not Glued:
         return None
@@ -47,7 +50,7 @@ def stored_cascade(society: "Society", committee: "Committee", rule: Rule) -> Ca
     return cascade
 
 
-def require_members(cascade: Cascade, committee: "Committee", present: Sequence[str]) -> None:
+def require_members(cascade: Cascade, committee: Committee, present: Sequence[str]) -> None:
     """Refuse a cascade that has lost a member, since each later stage was fitted to follow it."""
     if gone := [stage.chart for stage in cascade.stages if stage.chart not in present]:
         raise LogifoldError(

@@ -5,27 +5,24 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import is_dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from logifold.errors import LogifoldError
+from logifold.files import fingerprint, tensor_digest
 from logifold.society.cascades import require_members, stored_cascade
-from logifold.society.files import fingerprint
-from logifold.society.tensors import tensor_digest
-from logifold.voting.chance import warn_of_rows
+from logifold.society.membership import Committee, Membership
+from logifold.voting.promise.row_checks import warn_of_rows
 from logifold.voting.rule import Rule
 from logifold.voting.rules import RULES
-
-if TYPE_CHECKING:
-    from logifold.society.society import Committee, Society
 
 SAVED_FITS = 16
 
 
-def fit_rule(society: "Society", rule: Rule, accuracy: float | None, committee: "Committee") -> Rule:
+def fit_rule(society: Membership, rule: Rule, accuracy: float | None, committee: Committee) -> Rule:
     """Fit the rule, unless the society holds this very fit. A saved fit is only ever a shortcut."""
     cascade = stored_cascade(society, committee, rule)
     store, evidence = society._store, society.evidence(committee)

@@ -1,43 +1,39 @@
 """A society: a folder of members that share one validation set."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from logifold.errors import DamageError, LogifoldError, listing
-from logifold.society.calling import Unpack
-from logifold.society.damage import find_damage
+from logifold.errors import LogifoldError, listing
+from logifold.models.calling.batches import Unpack
+from logifold.society.admission.adding import Addition
+from logifold.society.admission.extension import extend
+from logifold.society.admission.joining import by_header
+from logifold.society.admission.mapping import LabelMapping
 from logifold.society.fitted import fit_rule
-from logifold.society.joining import Transform, by_header
-from logifold.society.mapping import LabelMapping
+from logifold.society.inference.checking import check_members
+from logifold.society.inference.loading import Build, Maker, Networks
+from logifold.society.inference.running import Transform
 from logifold.society.member import Member, check_name
-from logifold.society.premises import checking_rows, trained_members
-from logifold.society.store import Store, now
-from logifold.voting.evidence import CALIBRATION_SHARE, Evidence, mark_calibration
-from logifold.voting.outputs import LazyLogits
+from logifold.society.membership import Committee, Membership
+from logifold.society.rows.premises import checking_rows
+from logifold.society.storage.damage import find_damage
+from logifold.society.summary import summary_html
+from logifold.voting.evidence import CALIBRATION_SHARE, mark_calibration
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
 from logifold.voting.targets import (
-    Atlas,
     ClassName,
     NamedTargets,
     check_classes,
-    resolve_targets,
 )
 from logifold.voting.vote import Reasons, Vote
 
-if TYPE_CHECKING:
-    from logifold.society.networks import Build, Maker
 
-#: Who votes: the active members, a saved committee by its name, or a list of members' and runs' names.
-Committee = str | Sequence[str] | None
-
-
-class Society:
+class Society(Membership):
     """Creates the society at ``path``, or opens it.
 
     Args:
@@ -55,10 +51,7 @@ class Society:
         calibration: float = CALIBRATION_SHARE,
         seed: int = 0,
     ) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self._store = Store(self.path)
-        # Preprocessing that cannot be stored, for as long as this object lives.
-        self._transforms: dict[str, Transform] = {}
+        super().__init__(Path(path).expanduser().absolute())
         wanted = None if classes is None else list(check_classes(classes))
         if not self._store.header_path.exists():
             if wanted is not None:
@@ -80,40 +73,8 @@ class Society:
                 "Leave `classes` out to open it, or choose another folder."
             )
 
-    @property
-    def classes(self) -> list[ClassName]:
-        """The class names, in the order of a `Vote`'s positions."""
-        return list(self._store.header["classes"])
-
-    @property
-    def members(self) -> dict[str, Member]:
-        """Every member by name, active or not, in the order of joining."""
-        return self._store.members()
-
-    @property
-    def active(self) -> list[str]:
-        """The members that vote unless a committee is named."""
-        inactive = set(self._store.read_note("committees").get("inactive", []))
-        return [name for name in self.members if name not in inactive]
-
-    @property
-    def committees(self) -> dict[str, list[str]]:
-        """The saved committees."""
-        return self._store.read_note("committees").get("committees", {})
-
-    def __len__(self) -> int:
-        return len(self.members)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __repr__(self) -> str:
-        return f"Society({str(self.path)!r}, {len(self.classes)} classes, {len(self)} members)"
-
     def _repr_html_(self) -> str:
-        from logifold.society.summary import summary_html
-
-        with self._store.snapshot():
+        with self.snapshot():
             return summary_html(self)
 
     def add(
@@ -126,7 +87,7 @@ class Society:
         transform: Transform | None = None,
         *,
         unpack: Unpack | None = None,
-        network: "Maker | None" = None,
+        network: Maker | None = None,
     ) -> Member:
         """Add a trained model, its checkpoints, or a chart's saved validation outputs.
 
@@ -146,9 +107,9 @@ class Society:
 
         Returns the member, or the latest of a folder's.
         """
-        from logifold.society.adding import Addition
-
-        addition = Addition(self._store, name, targets, kind, val, transform, unpack)
+        addition = Addition(
+            self, name, targets=targets, kind=kind, val=val, transform=transform, unpack=unpack
+        )
         with checking_rows(self._store, name, model_or_outputs, val):
             member = addition.add(model_or_outputs, network)
         if transform is not None and member.weights is not None:
@@ -163,7 +124,7 @@ class Society:
         committee: Committee = None,
     ) -> Vote:
         """Vote on each member's (rows, outputs) answers to new inputs, of the kind that it declared."""
-        with self._store.snapshot():
+        with self.snapshot():
             fitted = self.fit(rule, accuracy, committee)
             return fitted.vote(self._logits(outputs, fitted))
 
@@ -175,7 +136,7 @@ class Society:
         committee: Committee = None,
     ) -> Reasons:
         """Explain what `vote` answers for the same arguments."""
-        with self._store.snapshot():
+        with self.snapshot():
             fitted = self.fit(rule, accuracy, committee)
             return fitted.reasons(self._logits(outputs, fitted))
 
@@ -183,50 +144,8 @@ class Society:
         self, rule: str | Rule = DEFAULT_RULE, accuracy: float | None = None, committee: Committee = None
     ) -> Rule:
         """The rule, fitted to the members as they are now."""
-        with self._store.snapshot():
+        with self.snapshot():
             return fit_rule(self, make_rule(rule), check_accuracy(accuracy), committee)
-
-    def evidence(self, committee: Committee = None) -> Evidence:
-        """The members' validation logits, read from disk as they are needed. Damaged ones are left out."""
-        with self._store.snapshot() as hold:
-            validation, classes, members = self._store.validation, tuple(self.classes), self.members
-            if validation is None:
-                raise LogifoldError(
-                    f"The society at {self.path} has no member yet. Harvest or add one first."
-                )
-            names = self.select(committee)
-        charts = {}
-        for name in names:
-            try:
-                self._store.tensors.verify([self._store.logits_reference(members[name])])
-                charts[name] = resolve_targets(classes, members[name].targets, name)
-            except DamageError as error:
-                warnings.warn(f"The member {name!r} is left out: {error}", stacklevel=1)
-
-        # The evidence keeps the hold, so it stays whole when members leave.
-        def read(name: str, rows: slice, _hold: object = hold) -> Tensor:
-            return self._store.logits(members[name])[rows]
-
-        logits = LazyLogits(charts, len(validation.labels), read)
-        trained = trained_members(self._store, (members[name] for name in charts))
-        return Evidence(Atlas(classes, charts), logits, validation.labels, validation.calibration, trained)
-
-    def select(self, committee: Committee = None) -> list[str]:
-        """The members that a committee stands for. In a list, a run's name stands for all its members."""
-        if committee is None:
-            return self.active
-        members = self.members
-        if isinstance(committee, str) and committee in self.committees:
-            return [name for name in members if name in self.committees[committee]]
-        names = {committee} if isinstance(committee, str) else set(committee)
-        runs = names - set(members)
-        known = dict.fromkeys(member.run for member in members.values())
-        if unknown := runs - set(known):
-            raise LogifoldError(
-                f"The society has no committee, member or run named {listing(sorted(unknown))}. "
-                f"It has {listing([*self.committees, *known])}."
-            )
-        return [name for name, member in members.items() if name in names or member.run in runs]
 
     def save_committee(self, name: str, members: Sequence[str]) -> None:
         """Name a list of members or runs, which can then vote on its own. Saving it again replaces it."""
@@ -235,7 +154,7 @@ class Society:
         with self._store.editing("committees") as note:
             note.setdefault("committees", {})[check_name(name, "committee")] = chosen
             note.get("cascades", {}).pop(name, None)
-        self._tell(f"The committee {name!r} was formed of {listing(chosen)}.")
+        self.record_event(f"The committee {name!r} was formed of {listing(chosen)}.")
 
     def set_active(self, members: Sequence[str], active: bool) -> None:
         """Let members or runs vote by default, or stop them. Nothing is deleted."""
@@ -254,21 +173,19 @@ class Society:
         with self._store.editing("committees") as note:
             for names in (note.get("inactive", []), *note.get("committees", {}).values()):
                 names[:] = [name for name in names if name not in chosen]
-        self._tell(f"{listing(chosen)} left the society.")
+        self.record_event(f"{listing(chosen)} left the society.")
 
     def extend(
         self,
         classes: Iterable[ClassName],
         val: Any,
-        build: "Build | None" = None,
+        build: Build | None = None,
         unpack: Unpack | None = None,
     ) -> None:
         """Add classes and their validation rows in one step, running every member on the new rows."""
-        from logifold.society.extension import extend
-
         extend(self, classes, val, build, unpack)
 
-    def check(self, val: Any = None, build: "Build | None" = None, unpack: Unpack | None = None) -> list[str]:
+    def check(self, val: Any = None, build: Build | None = None, unpack: Unpack | None = None) -> list[str]:
         """Read every file, and return a sentence for each thing that is wrong.
 
         Args:
@@ -277,20 +194,11 @@ class Society:
             build: The networks that the society cannot rebuild, as for `LogifoldModule`.
             unpack: Gives a batch's ``(inputs, labels)``.
         """
-        from logifold.society.checking import check_members
-        from logifold.society.networks import Networks
-
         if val is None and build is not None:
             raise LogifoldError("check: running the members needs their validation loader. Pass `val` too.")
         if (damage := find_damage(self.path)) or val is None:
             return damage
         return check_members(Networks(self, build, memory=0), self.members, val, unpack)
-
-    def _tell(self, sentence: str) -> None:
-        """Add an event to the story. Members' joining is not told, since their records say it."""
-        after = max((member.number for member in self.members.values()), default=0)
-        with self._store.editing("story") as story:
-            story.setdefault("events", []).append({"time": now(), "after": after, "text": sentence})
 
     def _logits(self, outputs: Mapping[str, Any], rule: Rule) -> dict[str, Tensor]:
         members = self.members

@@ -2,20 +2,17 @@
 
 from collections import defaultdict
 from html import escape
-from typing import TYPE_CHECKING
 
 from logifold.society.member import Member
+from logifold.society.membership import Membership
 from logifold.voting.targets import ClassName
-
-if TYPE_CHECKING:
-    from logifold.society.society import Society
 
 MOST_RUNS = 40
 MOST_NAMES = 6
 _CELL = "padding:4px 10px;text-align:left;vertical-align:top;overflow-wrap:break-word"
 
 
-def summary_html(society: "Society") -> str:
+def summary_html(society: Membership) -> str:
     """A line on the whole and a table of the runs. No network is loaded and no rule is fitted."""
     members, active, validation = society.members, set(society.active), society._store.validation
     runs: dict[str, list[Member]] = defaultdict(list)

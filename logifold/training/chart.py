@@ -10,11 +10,13 @@ from torch.nn import functional
 from torchmetrics import MeanMetric
 
 from logifold.errors import LogifoldError
-from logifold.society.calling import Unpack, call_network, evaluating, labelled, split_batch, take_inputs
-from logifold.society.labels import LabelReader
-from logifold.society.loaders import label_reader
+from logifold.models.calling.batches import Unpack, labelled, split_batch, take_inputs
+from logifold.models.calling.call import call_network
+from logifold.models.calling.state import evaluating
+from logifold.society.rows.loaders import label_reader
 from logifold.training.ranks import each_loader, unpadded_rows
 from logifold.training.recipe import Recipe, configure
+from logifold.voting.labels import LabelReader
 from logifold.voting.targets import (
     ClassName,
     NamedTargets,

@@ -9,20 +9,27 @@ import torch
 from lightning import LightningModule
 
 from logifold.errors import LogifoldError
-from logifold.models.batches import copy_inputs
+from logifold.models.calling.batches import (
+    Unpack,
+    copy_inputs,
+    count_inputs,
+    labelled,
+    split_batch,
+    tensors_in,
+)
 from logifold.report.evaluation import Evaluation, Observations, Panel, fit_rivals
-from logifold.society.bodies import Body, shared_bodies
-from logifold.society.calling import Unpack, count_inputs, labelled, split_batch, tensors_in
 from logifold.society.cascades import require_members, stored_cascade
-from logifold.society.chunk import Chunk
-from logifold.society.loaders import label_reader
+from logifold.society.inference.bodies import Body, shared_bodies
+from logifold.society.inference.chunk import Chunk
+from logifold.society.inference.loading import MEMORY_BUDGET, Build, Networks
 from logifold.society.member import Member
-from logifold.society.networks import MEMORY_BUDGET, Build, Networks
-from logifold.society.society import Committee, Society
-from logifold.training.dashboards import log_views
+from logifold.society.membership import Committee
+from logifold.society.rows.loaders import label_reader
+from logifold.society.society import Society
 from logifold.training.passes import BatchVote, Pass, plan_pass, warn_without_datamodule
 from logifold.training.ranks import has_passing_ranks, on_rank_zero
 from logifold.training.transport import Mailbox, reach_society
+from logifold.training.wandb.dashboards import log_views
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
 from logifold.voting.vote import Reasons, Vote
@@ -147,10 +154,10 @@ class LogifoldModule(LightningModule):
 
     def _refresh(self) -> None:
         """Fit the rule again if the society has changed."""
-        if (state := self.society._store.state()) == self._fitted_to:
+        if (state := self.society.revision) == self._fitted_to:
             return
         # The hold keeps the voters' weights readable if a harvest with `keep` removes them meanwhile.
-        with self.society._store.snapshot(weights=True) as self._hold:
+        with self.society.snapshot(weights=True) as self._hold:
             wanted, members = self._rules["wanted"], self.society.members
             cascade = stored_cascade(self.society, self.committee, wanted)
             names = self._networks.runnable(self.society.select(self.committee))
@@ -176,9 +183,9 @@ class LogifoldModule(LightningModule):
         # Another process may be adding members, so all ranks take rank 0's view of the society.
         self._rules["fitted"], self._voters, rivals = on_rank_zero(self.trainer, fit)
         self.society = self._networks.society = reach_society(self.trainer, self.society, self._voters)
-        self._hold = self.society._store.tensors.hold(
-            r for m in self._voters.values() for r in m.references()
-        )
+        if not self.trainer.is_global_zero:
+            with self.society.snapshot(weights=True) as self._hold:
+                pass
         warn_without_datamodule(self, self._voters.values())
         rule, self._reader = self._placed_rule(), label_reader(self.society.classes, loader)
         self._pass, self._bodies = planned, None
@@ -239,12 +246,14 @@ class LogifoldModule(LightningModule):
             Observations.concatenate([share[0] for share in shares]),
             torch.cat([s[1] for s in shares]),
         )
-        self._evaluation = done = Evaluation(self._pass.panel.to("cpu"), observed[order], labels[order])
+        self._evaluation = done = Evaluation(
+            self._pass.panel.to("cpu"), observed[order], labels[order], society=self.society
+        )
         self._pass = Pass(None)
         scalars = {f"{stage}/{key}": value for key, value in done.scalars().items()}
         # Every rank holds the same values, which their maximum leaves exact.
         self.log_dict(scalars, sync_dist=True, reduce_fx="max")
-        log_views(self, stage)
+        log_views(done, self.trainer, stage, self.unpack)
         if has_passing_ranks(self.trainer):
             rules = list(done.panel.rules.values())
             self._mail.post(self.trainer, "evaluation", (rules, done.observed, done.labels, done.ids))

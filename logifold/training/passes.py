@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from logifold.errors import LogifoldError, listing
-from logifold.models.hooks import own_hooks
+from logifold.models.calling.hooks import own_hooks
 from logifold.report.evaluation import Observations, Panel
-from logifold.society.loaders import first_of_each, planned_rows
 from logifold.society.member import Member
+from logifold.society.rows.loaders import first_of_each, planned_rows
 from logifold.training.ranks import each_loader, from_every_rank
 from logifold.voting.vote import Vote
 

@@ -33,8 +33,8 @@ def reach_society(trainer: Trainer, society: Society, voters: Mapping[str, Membe
 
     def needed() -> list[Path]:
         idle = packs(own) - packs(voters)
-        paths = [*society.path.rglob("[!.]*.json"), *society.path.glob("tensors/*.safetensors")]
-        return [path.relative_to(society.path) for path in paths if path.stem not in idle]
+        with society.files() as paths:
+            return [path.relative_to(society.path) for path in paths if path.stem not in idle]
 
     folder = Path(tempfile.mkdtemp(prefix="logifold-")) if lacks else None
     for name in on_rank_zero(trainer, needed):

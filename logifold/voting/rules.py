@@ -3,9 +3,9 @@
 from copy import deepcopy
 
 from logifold.errors import LogifoldError, listing
-from logifold.voting.glued import Glued
-from logifold.voting.order import Order
-from logifold.voting.refined import Refined
+from logifold.voting.glued.rule import Glued
+from logifold.voting.order.rule import Order
+from logifold.voting.refined.rule import Refined
 from logifold.voting.rule import Rule
 
 DEFAULT_RULE = "glued"

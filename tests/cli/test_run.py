@@ -7,7 +7,7 @@ import pytest
 from logifold import Harvest, Society
 from logifold.cli import main
 from logifold.cli.commands.run import Settings
-from logifold.cli.settings import VoteSettings, read_config, read_settings
+from logifold.runs.settings import VoteSettings, read_config, read_settings
 from tests.helpers import python
 
 QUICK = ["trainer.max_epochs=2", "data.max_train=300", "trainer.enable_progress_bar=false"]

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from logifold import Society
 from logifold.models import build_network
-from logifold.society.networks import Networks
+from logifold.society.inference.loading import Networks
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.targets import Atlas, owners
 

@@ -7,10 +7,10 @@ import torch
 from logifold import Glued, LogifoldError, Society
 from logifold.deploy import compress
 from logifold.deploy.compression import cross_fit
-from logifold.voting.cascade import Cascade
-from logifold.voting.cascade_search import search
-from logifold.voting.cascade_stage import NEUTRAL, Stage
-from logifold.voting.cascade_trials import Cost
+from logifold.voting.cascade.rule import Cascade
+from logifold.voting.cascade.search import search
+from logifold.voting.cascade.stage import NEUTRAL, Stage
+from logifold.voting.cascade.trials import Cost
 from tests.deploy.helpers import CLASSES, HALVES, THIN, counting_ask, pool, society_of
 
 PEERS = {"cheap": (THIN, 2.0), "dear": (THIN, 2.6), "twin": (THIN, 2.6), "useless": (THIN, 0.3)}

@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from logifold import LogifoldError, LogifoldModule, Refined, Society
 from logifold.deploy import compress
-from logifold.society.bodies import shared_bodies
-from logifold.society.chunk import Chunk
-from logifold.society.networks import Networks
+from logifold.society.inference.bodies import shared_bodies
+from logifold.society.inference.chunk import Chunk
+from logifold.society.inference.loading import Networks
 from tests.deploy.helpers import (
     CLASSES,
     HALVES,
@@ -87,7 +87,7 @@ def test_features_are_kept_only_within_a_bound(society, monkeypatch, room, runs)
     networks, expected = Networks(society), all_outputs(society, INPUTS)
     members = {name: society.members[name] for name in ("filter", "left", "general", "right")}
     chunk = Chunk(networks, members, shared_bodies(networks, members, INPUTS), [INPUTS])
-    monkeypatch.setattr("logifold.society.chunk.FEATURE_BYTES", room)
+    monkeypatch.setattr("logifold.society.inference.chunk.FEATURE_BYTES", room)
     sizes = count_rows_run(monkeypatch)
     torch.testing.assert_close(chunk.logits(CPU), expected)
     assert len(sizes) == runs
@@ -172,9 +172,9 @@ def test_walking_only_the_promising_levels_changes_no_answer(monkeypatch, seed):
     evidence = random_pool(seed, rows=300)
     rule = Refined().fit(evidence)
     every_level = rule.vote_lazily(counting_ask(evidence.logits)[0], 300)
-    monkeypatch.setattr("logifold.voting.refined.SHORTCUT_FROM", 0)
+    monkeypatch.setattr("logifold.voting.refined.rule.SHORTCUT_FROM", 0)
     # The rows that fall short of their best cell are then walked again in several parts.
-    monkeypatch.setattr("logifold.voting.refined.CHUNK_VALUES", 20 * rule.values_per_row())
+    monkeypatch.setattr("logifold.voting.refined.rule.CHUNK_VALUES", 20 * rule.values_per_row())
     vote = rule.vote(evidence.logits)
     for field in ("prediction", "confidence", "accepted", "probabilities"):
         assert torch.equal(getattr(vote, field), getattr(every_level, field))

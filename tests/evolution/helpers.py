@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from logifold import Chart, Harvest, Society
 from logifold.evolution import Training
-from logifold.society.networks import Networks
+from logifold.society.inference.loading import Networks
 from logifold.training.recipe import Recipe
 from tests.helpers import blobs, trainer
 

@@ -11,7 +11,7 @@ import pytest
 
 from logifold import Society
 from logifold.cli import main
-from logifold.society import networks
+from logifold.society.inference import loading as networks
 from tests.helpers import ROOT
 
 CONFIG = """

@@ -6,10 +6,10 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from logifold import LogifoldError, Society
 from logifold.evolution import battle, evolve, fine_tune, generations, migrate, specialize, story
-from logifold.evolution.judging import Trial, confused_group, helps, idle_charts
-from logifold.evolution.strategy import Situation, choose_move
+from logifold.evolution.search.judging import Trial, confused_group, helps, idle_charts
+from logifold.evolution.search.strategy import Situation, choose_move
 from logifold.society.member import Member
-from logifold.society.tensors import contents
+from logifold.society.storage.tensors import contents
 from tests.evolution.helpers import QUIET, found, training, with_other_calibration_rows
 
 

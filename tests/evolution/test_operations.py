@@ -17,9 +17,9 @@ from logifold.evolution import (
     specialize,
     widen,
 )
-from logifold.evolution.domains import cover
-from logifold.evolution.migration import bad_rows
-from logifold.society.networks import Networks
+from logifold.evolution.engine.domains import cover
+from logifold.evolution.operations.migration import bad_rows
+from logifold.society.inference.loading import Networks
 from tests.evolution.helpers import QUIET, loaders, network, rerun, rows, stored, training, weights
 
 PARENT = "base/epoch-001"

@@ -8,9 +8,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from logifold import LogifoldError, Society
 from logifold.evolution import Training, clone, marry, migrate, scale, specialize, widen
 from logifold.models import build_network, prime_network
-from logifold.society.joining import add_network
+from logifold.models.calling.state import weights_of
+from logifold.society.admission.joining import enrol, network_answers
+from logifold.society.inference.loading import Networks
 from logifold.society.member import Member
-from logifold.society.networks import Networks
 from tests.evolution.helpers import CLASSES, QUIET, network, rerun, rows, stored, training, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no better than chance")
@@ -98,7 +99,8 @@ def test_the_way_a_parent_is_read_carries_over(tmp_path, kind):
     make, fields = PARENTS[kind]
     society, given = Society(tmp_path / "society", CLASSES), training(epochs=1, build={"odd": make})
     member = Member("odd", "odd", **{"targets": [[name] for name in CLASSES], **fields})
-    parent = add_network(society._store, member, make(), given.val, None, None)
+    net = make()
+    parent = enrol(society, *network_answers(society, member, net, given.val, None, None), weights_of(net))
     special = specialize(society, given, ["fox", "cat", "dog"], "odd")
     wide = widen(society, training(epochs=0, build=given.build), "odd")
     torch.testing.assert_close(

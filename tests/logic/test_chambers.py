@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from logifold import LogifoldError, logic
-from logifold.logic.feasibility import contradictory
+from logifold.logic.geometry.feasibility import contradictory
 from logifold.logic.guards import by_pattern, fractions
 from tests.logic.helpers import cloud, grid, seeds, whole_affine
 

@@ -7,7 +7,7 @@ import torch
 import yaml
 
 from logifold.errors import LogifoldError
-from logifold.society.pools import read_outputs, read_pool
+from logifold.pools import read_outputs, read_pool
 
 CLASSES = ["fox", "cat", "dog"]
 N_ROWS = 40

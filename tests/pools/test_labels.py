@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from logifold.society.pools import read_labels
+from logifold.pools import read_labels
 from tests.pools.helpers import CLASSES, IDS, LABELS, NAMES, ONE_HOT, PROBS, refusal
 
 DUMMIES = pd.get_dummies(pd.Series(NAMES))

@@ -6,7 +6,7 @@ import yaml
 
 from logifold.errors import LogifoldError
 from logifold.limits import MAX_CHARTS, MAX_CLASSES, MAX_MANIFEST_BYTES, MAX_NAME_LENGTH
-from logifold.society.pools.manifest import read_manifest
+from logifold.pools.manifest import read_manifest
 from logifold.voting.targets import name_targets
 from tests.pools.helpers import chart, refusal
 

@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 import torch
 
-from logifold.society.pools import read_pool, shelf
-from logifold.voting.chance import warn_if_chance
+from logifold.pools import read_pool, shelf
 from logifold.voting.evidence import mark_calibration
 from logifold.voting.outputs import chunks
+from logifold.voting.promise.row_checks import warn_if_chance
 from tests.pools.helpers import FRAME, IDS, LABELS, LOGITS, NAMES, SHUFFLE, chart, pool, refusal, write_pool
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -162,6 +162,6 @@ def test_the_real_pools(shared):
 
 @pytest.mark.long
 def test_arrays_need_no_pandas(tmp_path):
-    code = "import sys; from logifold.society.pools import read_pool; read_pool(sys.argv[1]); "
+    code = "import sys; from logifold.pools import read_pool; read_pool(sys.argv[1]); "
     code += "assert 'pandas' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, write_pool(tmp_path)], check=True)

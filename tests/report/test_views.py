@@ -9,15 +9,15 @@ import torch
 from sklearn.metrics import confusion_matrix
 
 from logifold import Rule, Society, Vote
-from logifold.report.comparison import verdict
 from logifold.report.evaluation import Evaluation, Observations
-from logifold.report.growth import Gauge
-from logifold.report.history import lineage_view
-from logifold.report.survey import varied_first
+from logifold.report.gauge import Gauge
+from logifold.report.views.comparison import verdict
+from logifold.report.views.history import lineage_view
+from logifold.report.views.survey import varied_first
 from logifold.society.member import Lineage, Member
 from logifold.voting import outputs
 from logifold.voting.baselines import average
-from logifold.voting.glued import Glued
+from logifold.voting.glued.rule import Glued
 from logifold.voting.targets import Atlas
 from tests.report.helpers import evaluation_of
 

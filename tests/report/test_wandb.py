@@ -19,13 +19,13 @@ from torch.utils.data import DataLoader
 from logifold import Harvest, LogifoldError, LogifoldModule, Society
 from logifold.cli import main
 from logifold.cli.commands.run import Settings
-from logifold.cli.loggers import group_name, open_logger
-from logifold.cli.settings import read_config, read_settings
-from logifold.cli.trainers import TrainerSettings
-from logifold.report.growth import Gauge
-from logifold.training.artifacts import open_society
-from logifold.training.dashboards import _Inputs
-from logifold.training.workspace import make_workspace
+from logifold.report.gauge import Gauge
+from logifold.runs.loggers import group_name, open_logger
+from logifold.runs.settings import read_config, read_settings
+from logifold.runs.trainers import TrainerSettings
+from logifold.training.wandb.artifacts import open_society
+from logifold.training.wandb.dashboards import _Inputs
+from logifold.training.wandb.workspace import make_workspace
 from tests.helpers import CLASSES, ROOT, chart, loader, network, python, trainer
 from tests.report import wandb_script
 from tests.report.helpers import offline_runs

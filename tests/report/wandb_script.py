@@ -7,7 +7,7 @@ import wandb
 from lightning.pytorch.loggers import WandbLogger
 
 from logifold import Harvest, LogifoldModule, Society
-from logifold.training.artifacts import log_society
+from logifold.training.wandb.artifacts import log_society
 from tests.helpers import CLASSES, chart, loader, trainer
 
 

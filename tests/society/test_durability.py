@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from logifold import LogifoldError, LogifoldModule, Society
 from logifold.cli import main
-from logifold.society.joining import Answers, enrol
+from logifold.society.admission.joining import Answers, enrol
 from logifold.society.member import Member
 from tests.helpers import CLASSES, ROOT, blobs, loader, network
 from tests.society.harvesting import harvest
@@ -152,7 +152,7 @@ def test_the_store_round_trip(classes, members):
         for name, weights in members.items():
             turned = {key: tensor.t() if tensor.ndim == 2 else tensor for key, tensor in weights.items()}
             members[name] = turned
-            enrol(society._store, Member(name, name, targets), Answers(INPUTS[:, :3], LABELS), turned)
+            enrol(society, Member(name, name, targets), Answers(INPUTS[:, :3], LABELS), turned)
         assert all(society.path in path.parents for path in Path(folder).rglob("*") if path.is_file())
         opened = Society(society.path)
         assert (opened.classes, list(opened.members)) == (classes, list(members))
@@ -168,7 +168,9 @@ def test_the_store_round_trip(classes, members):
 def context():
     """Processes forked from a clean server: new ones import for seconds, and pytest's own has threads."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["logifold.training.chart", "logifold.training.harvest", "torch._dynamo"])
+    context.set_forkserver_preload(
+        ["logifold.training.chart", "logifold.training.harvest.callback", "torch._dynamo"]
+    )
     return context
 
 

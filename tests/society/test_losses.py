@@ -14,9 +14,9 @@ from lightning.pytorch.loggers import CSVLogger
 
 from logifold import Harvest, Society
 from logifold.cli import main
-from logifold.society import store as store_module
-from logifold.society.networks import Networks
-from logifold.society.tensors import TensorStore
+from logifold.society.inference.loading import Networks
+from logifold.society.storage import store as store_module
+from logifold.society.storage.tensors import TensorStore
 from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
 from tests.society.test_durability import FIXTURE, flip_a_bit
 

@@ -10,7 +10,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 from logifold import LogifoldError, Refined, Rule, Society, Vote
-from logifold.society.labels import LabelReader
+from logifold.voting.labels import LabelReader
 from tests.helpers import CLASSES, blobs, loader, network
 
 INPUTS, LABELS = blobs(120, 1).tensors

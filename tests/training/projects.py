@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from logifold import Harvest, Society
-from logifold.society.networks import Networks
+from logifold.society.inference.loading import Networks
 from tests.helpers import CLASSES, blobs, network, trainer
 
 

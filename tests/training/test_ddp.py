@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from logifold import LogifoldModule, Society
-from logifold.society.networks import Networks
+from logifold.society.inference.loading import Networks
 from tests.helpers import blobs, loader, network, python, trainer
 
 SCRIPT = Path(__file__).with_name("ddp_script.py")

@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 
 from logifold import Chart, Harvest, LogifoldError, Society
-from logifold.society.networks import Networks
+from logifold.society.inference.loading import Networks
 from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
 
 INPUTS, LABELS = blobs(121, 1).tensors

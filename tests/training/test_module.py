@@ -6,8 +6,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 from logifold import Harvest, LogifoldError, LogifoldModule, Society
-from logifold.society.networks import Networks
-from logifold.society.tensors import TensorStore
+from logifold.society.inference.loading import Networks
+from logifold.society.storage.tensors import TensorStore
 from tests.helpers import CLASSES, blobs, chart, loader, network, trained_society, trainer
 
 INPUTS, LABELS = blobs(101, 2).tensors

@@ -18,7 +18,7 @@ from logifold.cli import main
 from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
 from logifold.evolution import Training, fine_tune, marry, specialize
-from logifold.society.files import transaction
+from logifold.files import transaction
 from tests.helpers import CLASSES, blobs, loader, network, python, trainer
 from tests.training import projects
 from tests.training.projects import Normalising, Plain, TwoInputs, batches, harvest, largest_gap

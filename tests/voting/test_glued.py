@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from logifold.errors import LogifoldError
-from logifold.voting import glued_trust, outputs
+from logifold.voting import outputs
 from logifold.voting.baselines import average
-from logifold.voting.glued import Glued
+from logifold.voting.glued import trust as glued_trust
+from logifold.voting.glued.rule import Glued
 from logifold.voting.outputs import to_logits
 from logifold.voting.scores import calibration_error, log_loss
 from logifold.voting.targets import Atlas

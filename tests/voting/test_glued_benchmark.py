@@ -7,8 +7,8 @@ import yaml
 
 from experiments.rules import __main__ as benchmark
 from experiments.rules.peers import PEERS
-from logifold.society.pools import read_pool
-from logifold.voting.glued import Glued
+from logifold.pools import read_pool
+from logifold.voting.glued.rule import Glued
 from tests.voting.glued_helpers import simulate, split
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from scipy.optimize import minimize, nnls
 
-from logifold.voting.glued_correction import _Ridge
-from logifold.voting.glued_newton import Prior, _descend, solve_bounded
+from logifold.voting.glued.correction import _Ridge
+from logifold.voting.glued.newton import Prior, _descend, solve_bounded
 
 
 def reference_minimum(objective, size, bounds=None):

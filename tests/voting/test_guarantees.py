@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from logifold.society.pools import read_pool
-from logifold.voting.conformal import conformal_cutoff, safe_targets, thick_targets
+from logifold.pools import read_pool
 from logifold.voting.evidence import Evidence
-from logifold.voting.glued import Glued
-from logifold.voting.guarantees import certify
+from logifold.voting.glued.rule import Glued
+from logifold.voting.promise.certificate import certify
+from logifold.voting.promise.conformal import conformal_cutoff, safe_targets, thick_targets
 from logifold.voting.targets import Atlas
 from tests.voting.glued_helpers import MIXED, simulate, split
 

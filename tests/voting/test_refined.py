@@ -13,8 +13,8 @@ from logifold.cli import main
 from logifold.voting.baselines import baseline_predictions, best_chart
 from logifold.voting.domains import LEVELS, FuzzyDomain
 from logifold.voting.outputs import to_logits
+from logifold.voting.refined.tree import target_tree
 from logifold.voting.targets import Atlas
-from logifold.voting.tree import target_tree
 
 THIN = ((0,), (1,), (2,))
 

@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from logifold.cli.networks import LIBRARY, input_shape, is_named, named_network, running
-from logifold.cli.settings import read_settings
+from logifold.cli.named_models import LIBRARY, input_shape, is_named, named_network, running
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
+from logifold.runs.settings import read_settings
 
 if TYPE_CHECKING:
     from logifold.society.society import Society
@@ -72,7 +72,7 @@ def main(path: str, name: str, source: str, overrides: list[str]) -> None:
         )
     if settings.size is not None and not LIBRARY.fullmatch(settings.network or source):
         raise LogifoldError("`size` is for torchvision and timm models. Leave it out, or set `data.size`.")
-    from logifold.cli.finishing import console
+    from logifold.runs.finishing import console
 
     with _nothing_left_behind(Path(path).expanduser()):
         add = _add_model if is_model else _add_outputs
@@ -102,7 +102,7 @@ def _nothing_left_behind(folder: Path) -> Iterator[None]:
 def _add_outputs(
     path: str, name: str, source: str, settings: Settings, overrides: list[str]
 ) -> tuple["Society", set[str]]:
-    from logifold.society.adding import Addition
+    from logifold.society.admission.adding import Addition
     from logifold.society.society import Society
 
     def reading(prefix: str) -> dict[str, Any]:
@@ -118,7 +118,9 @@ def _add_outputs(
     before, files = set(society.members), {"outputs": reading(""), "labels": reading("labels_")}
     targets = _targets(settings, society)
     try:
-        Addition(society._store, name, targets, settings.kind, settings.labels, reading=files).add(source)
+        Addition(society, name, targets=targets, kind=settings.kind, val=settings.labels, reading=files).add(
+            source
+        )
     except LogifoldError as error:
         # The readers word their remedies for a manifest.
         prefix = "labels_" if str(error).startswith("Labels (") else ""
@@ -132,9 +134,9 @@ def _add_model(
 ) -> tuple["Society", set[str]]:
     import torch
 
-    from logifold.cli.origin import remember_data, settings_with_data
     from logifold.data.load import load_data
-    from logifold.society.adding import Addition
+    from logifold.runs.data_record import remember_data, settings_with_data
+    from logifold.society.admission.adding import Addition
     from logifold.society.society import Society
 
     society = Society(path, _classes(settings)) if Path(path, "society.json").expanduser().exists() else None
@@ -161,12 +163,18 @@ def _add_model(
         **({"model": typed, "size": settings.size} if LIBRARY.fullmatch(typed) else {}),
     }
     addition = Addition(
-        society._store, name, targets, settings.kind, data.val_dataloader(), transform, None, origin
+        society,
+        name,
+        targets=targets,
+        kind=settings.kind,
+        val=data.val_dataloader(),
+        transform=transform,
+        origin=origin,
     )
     with running(f"Chart {name!r}", f"Check that it takes images shaped {data.shape}."):
         addition.add(*((module,) if settings.network is None else (source, module)))
     # Members that came another way may expect other inputs than these.
-    if all(member.weights is None for member in before.values()) and not society._store.read_note("data"):
+    if all(member.weights is None for member in before.values()) and not society.read_note("data"):
         remember_data(society, settings.data)
     return society, set(before)
 
@@ -174,7 +182,7 @@ def _add_model(
 def _plain_yaml(text: str, key: str) -> Any:
     """A setting's list or mapping, typed in place or kept in a file, with names as they were written."""
     from logifold.limits import MAX_MANIFEST_BYTES
-    from logifold.society.pools.plain_yaml import parse
+    from logifold.pools.plain_yaml import parse
 
     path, in_place = Path(text).expanduser(), text.lstrip().startswith(("[", "{"))
     if not in_place and not (path.is_file() and path.stat().st_size <= MAX_MANIFEST_BYTES):
@@ -192,7 +200,7 @@ def _plain_yaml(text: str, key: str) -> Any:
 
 
 def _classes(settings: Settings) -> Any:
-    from logifold.society.pools.manifest import _classes as read_classes
+    from logifold.pools.manifest import _classes as read_classes
 
     return None if settings.classes is None else read_classes(_plain_yaml(settings.classes, "classes"))
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from logifold.cli.growing import Step, check_step, choose_step
-from logifold.cli.settings import read_settings
 from logifold.errors import listing
+from logifold.runs.settings import read_settings
+from logifold.runs.steps import Step, check_step, choose_step
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -20,7 +20,7 @@ class Settings:
 def main(path: str, overrides: list[str]) -> None:
     settings = read_settings(Settings, overrides)
 
-    from logifold.evolution.selection import undo_battle
+    from logifold.evolution.operations.selection import undo_battle
     from logifold.society.society import Society
 
     society = Society(path)

@@ -6,10 +6,10 @@ val=module:function."""
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from logifold.cli.networks import imported, read_build, running
-from logifold.cli.settings import read_settings
+from logifold.cli.named_models import imported, read_build, running
 from logifold.data.settings import DataSettings
 from logifold.errors import DamageError, LogifoldError
+from logifold.runs.settings import read_settings
 
 if TYPE_CHECKING:
     from logifold.society.society import Society
@@ -49,7 +49,7 @@ def main(path: str, overrides: list[str]) -> None:
 
 
 def _validation(society: "Society", overrides: list[str]) -> tuple[Settings, Any]:
-    from logifold.cli.origin import settings_with_data
+    from logifold.runs.data_record import settings_with_data
 
     if not any(item.startswith("val=") for item in overrides):
         settings = settings_with_data(Settings, society, overrides)

@@ -9,9 +9,9 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from logifold.cli.settings import read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
+from logifold.runs.settings import read_settings
 
 if TYPE_CHECKING:
     from logifold.deploy.compression import Compression
@@ -72,10 +72,10 @@ class Settings(Sampling):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.finishing import console
-    from logifold.cli.networks import running
+    from logifold.cli.named_models import running
     from logifold.deploy import compress
     from logifold.report.results import write_files
+    from logifold.runs.finishing import console
     from logifold.society.society import Society
 
     society = Society(path)
@@ -102,11 +102,11 @@ def check_folder(out: str) -> None:
 
 def read_sampling(schema: type[T], society: "Society", overrides: list[str]) -> T:
     """The settings, with the data of the society's run unless ``shape`` stands in for data."""
-    from logifold.cli.origin import settings_with_data
+    from logifold.runs.data_record import settings_with_data
 
     if any(item.startswith("shape=") for item in overrides):
         return read_settings(schema, overrides)
-    if not society._store.read_note("data") and not any(item.startswith("data") for item in overrides):
+    if not society.read_note("data") and not any(item.startswith("data") for item in overrides):
         raise LogifoldError(
             f"The society at {society.path} was not made by `logifold run`, so its inputs are not known. "
             "Give the shape of one, as in shape=[3,32,32], or data=NAME."
@@ -118,7 +118,7 @@ def sample(settings: Sampling, society: "Society", committee: str | None) -> tup
     """A batch of inputs, and the networks that the user names."""
     import torch
 
-    from logifold.cli.networks import read_build
+    from logifold.cli.named_models import read_build
     from logifold.data.load import load_data
 
     members = society.members
@@ -133,7 +133,7 @@ def sample(settings: Sampling, society: "Society", committee: str | None) -> tup
 def _print(result: "Compression") -> None:
     from rich.table import Table
 
-    from logifold.cli.finishing import console
+    from logifold.runs.finishing import console
 
     title = f"Cascades of {result.n_members} members, on {result.n_rows:,} validation rows"
     table = Table("", "members", "ms per input", "speed-up", "expected loss", "accuracy", title=title)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from logifold.cli.trainers import TrainerSettings
 from logifold.data.settings import DataSettings
+from logifold.runs.trainers import TrainerSettings
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -18,10 +18,10 @@ class Settings(TrainerSettings):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.finishing import evaluate_society
-    from logifold.cli.networks import read_build
-    from logifold.cli.origin import settings_with_data
+    from logifold.cli.named_models import read_build
     from logifold.data.load import load_data
+    from logifold.runs.data_record import settings_with_data
+    from logifold.runs.finishing import evaluate_society
     from logifold.society.society import Society
 
     society = Society(path)

@@ -6,8 +6,8 @@ budget to go on. The test rows are not used; `logifold evaluate` reports on them
 from dataclasses import dataclass, field
 from typing import Any
 
-from logifold.cli.growing import GrowingSettings, Step, check_step, train_step
 from logifold.data.settings import DataSettings
+from logifold.runs.steps import GrowingSettings, Step, check_step, train_step
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -26,8 +26,8 @@ class Settings(GrowingSettings):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.origin import settings_with_data
     from logifold.data.load import load_data
+    from logifold.runs.data_record import settings_with_data
     from logifold.society.society import Society
 
     society = Society(path)

@@ -27,9 +27,9 @@ class Settings(Sampling):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.finishing import console
-    from logifold.cli.networks import running
+    from logifold.cli.named_models import running
     from logifold.deploy.exporting import compressed_rule, export
+    from logifold.runs.finishing import console
     from logifold.society.society import Society
 
     society = Society(path)

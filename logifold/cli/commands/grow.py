@@ -6,7 +6,10 @@ classes and validation rows that `data` has beyond the society's."""
 
 from dataclasses import dataclass, field, fields
 
-from logifold.cli.growing import (
+from logifold.data.settings import DataSettings
+from logifold.errors import LogifoldError, listing, suggestion
+from logifold.runs.settings import read_settings
+from logifold.runs.steps import (
     OPERATIONS,
     GrowingSettings,
     Options,
@@ -15,9 +18,6 @@ from logifold.cli.growing import (
     choose_step,
     train_step,
 )
-from logifold.cli.settings import read_settings
-from logifold.data.settings import DataSettings
-from logifold.errors import LogifoldError, listing, suggestion
 
 ARGUMENTS = ("SOCIETY", "OPERATION")
 
@@ -31,7 +31,7 @@ def main(path: str, operation: str, overrides: list[str]) -> None:
     if operation not in (names := [*OPERATIONS, "extend"]):
         raise LogifoldError(f"There is no operation {operation!r}. {suggestion(operation, names)}")
 
-    from logifold.cli.origin import remember_data, settings_with_data
+    from logifold.runs.data_record import remember_data, settings_with_data
     from logifold.society.society import Society
 
     society = Society(path)

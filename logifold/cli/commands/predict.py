@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from logifold.cli.commands.add import Settings as WithData
-from logifold.cli.networks import input_shape, read_build, running
-from logifold.cli.settings import read_settings
-from logifold.cli.trainers import TrainerSettings, make_trainer
+from logifold.cli.named_models import input_shape, read_build, running
 from logifold.errors import LogifoldError
+from logifold.runs.settings import read_settings
+from logifold.runs.trainers import TrainerSettings, make_trainer
 
 if TYPE_CHECKING:
     from logifold.society.member import Member
@@ -53,9 +53,9 @@ def main(path: str, *rest: Any) -> None:
 
     from torch.utils.data import DataLoader
 
-    from logifold.cli.finishing import console
     from logifold.cli.inputs import Inputs
     from logifold.report.results import predictions_csv, write_files
+    from logifold.runs.finishing import console
     from logifold.society.society import Society
     from logifold.training.module import LogifoldModule
     from logifold.training.ranks import on_rank_zero
@@ -97,13 +97,13 @@ def main(path: str, *rest: Any) -> None:
 
 def _shape(society: "Society", voters: "list[Member]") -> list[int] | None:
     """The shape of the society's images, if every voter is known to take them in 0..1."""
-    from logifold.cli.origin import settings_with_data
     from logifold.data.load import load_data
+    from logifold.runs.data_record import settings_with_data
 
     shapes = [input_shape(member) for member in voters]
     known = [shape for shape in shapes if shape is not None]
     if known and all(shape == known[0] for shape in shapes):
         return known[0]
-    if not society._store.read_note("data"):
+    if not society.read_note("data"):
         return None
     return known[0] if known else load_data(settings_with_data(WithData, society, []).data).shape

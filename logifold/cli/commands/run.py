@@ -9,12 +9,12 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from logifold.cli.charts import ChartSettings
-from logifold.cli.growing import Step
-from logifold.cli.profiles import read_run
-from logifold.cli.settings import literal
-from logifold.cli.trainers import TrainerSettings
 from logifold.data.settings import DataSettings
+from logifold.runs.charts import ChartSettings
+from logifold.runs.profiles import read_run
+from logifold.runs.settings import literal
+from logifold.runs.steps import Step
+from logifold.runs.trainers import TrainerSettings
 from logifold.training.recipe import Recipe
 
 ARGUMENTS = ("CONFIG",)
@@ -44,8 +44,8 @@ class Settings(TrainerSettings):
 def main(config: str, overrides: list[str]) -> None:
     settings = read_run(Settings, config, overrides)
 
-    from logifold.cli.building import Run
-    from logifold.cli.finishing import evaluate_society
+    from logifold.runs.building import Run
+    from logifold.runs.finishing import evaluate_society
 
     run = Run.checked(config, settings)
     resolved = OmegaConf.to_yaml(literal(asdict(settings))).encode()

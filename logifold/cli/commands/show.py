@@ -20,12 +20,12 @@ class Settings:
 def main(path: str, overrides: list[str]) -> None:
     from rich.table import Table
 
-    from logifold.cli.finishing import console
+    from logifold.evolution.timeline import story
+    from logifold.runs.finishing import console
     from logifold.society.society import Society
-    from logifold.society.story import story
 
     society, screen = Society(path), console()
-    with society._store.snapshot():
+    with society.snapshot():
         members, active, classes = society.members, set(society.active), society.classes
         evidence, events = society.evidence(list(members)) if members else None, story(society)
     print(
@@ -63,7 +63,7 @@ def _shape(member: "Member", n_classes: int) -> str:
 
 
 def _tree(evidence: "Evidence", ranked: list[str]) -> list[str]:
-    from logifold.voting.tree import target_tree
+    from logifold.voting.refined.tree import target_tree
 
     try:
         nodes = target_tree(evidence.atlas, ranked)

@@ -1,7 +1,7 @@
 """Vote on a pool of saved outputs, with no network."""
 
-from logifold.cli.settings import VoteSettings as Settings
-from logifold.cli.settings import read_settings
+from logifold.runs.settings import VoteSettings as Settings
+from logifold.runs.settings import read_settings
 
 ARGUMENTS = ("POOL.yaml",)
 
@@ -9,9 +9,9 @@ ARGUMENTS = ("POOL.yaml",)
 def main(manifest: str, overrides: list[str]) -> None:
     settings = read_settings(Settings, overrides)
 
-    from logifold.cli.finishing import deliver
+    from logifold.pools import read_pool
     from logifold.report.evaluation import Evaluation, Panel, fit_rivals
-    from logifold.society.pools import read_pool
+    from logifold.runs.finishing import deliver
     from logifold.voting.rules import make_rule
 
     pool = read_pool(manifest, settings.seed)

@@ -1,0 +1,14 @@
+from .engine.training import Training as Training
+from .operations.marriage import marry as marry
+from .operations.migration import migrate as migrate
+from .operations.selection import battle as battle
+from .operations.selection import fine_charts as fine_charts
+from .operations.selection import undo_battle as undo_battle
+from .operations.specialists import add_filter as add_filter
+from .operations.specialists import specialize as specialize
+from .operations.variations import clone as clone
+from .operations.variations import fine_tune as fine_tune
+from .operations.variations import scale as scale
+from .operations.variations import widen as widen
+from .search.generations import evolve as evolve
+from .timeline import story as story

@@ -1,0 +1,1 @@
+"""Training a child and storing it."""

@@ -1,0 +1,245 @@
+"""Training one child and storing it: once, resumably, and whole or not at all."""
+
+import itertools
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from logifold.errors import LogifoldError, listing
+from logifold.evolution.checks import check_numbers
+from logifold.evolution.engine.child_module import ChildModule
+from logifold.evolution.engine.domains import cover
+from logifold.evolution.engine.parents import Child
+from logifold.evolution.engine.training import Training
+from logifold.evolution.operations.selection import WANTED_ACCURACY
+from logifold.files import fingerprint
+from logifold.models.calling.state import weights_of
+from logifold.models.composite import head_of
+from logifold.society.admission.joining import enrol_child
+from logifold.society.inference.running import precision_settings
+from logifold.society.member import CUSTOM, Lineage, Member, check_name
+from logifold.society.rows.loaders import sample_ids
+from logifold.society.rows.premises import check_run
+from logifold.society.society import Society
+from logifold.training.ranks import on_rank_zero
+from logifold.training.recipe import Recipe
+from logifold.voting.evidence import chart_accuracy
+from logifold.voting.promise.row_checks import require_home_rows
+from logifold.voting.targets import owners, resolve_targets
+
+#: The folder in a society that holds the checkpoints of unfinished children.
+UNFINISHED = ".unfinished"
+
+
+class DivergedError(LogifoldError):
+    """A child's training ended in outputs that are not numbers."""
+
+
+class ChildTraining:
+    """One call of an operation. The same call again finds its member, or its checkpoint.
+
+    Attributes:
+        done: The member, if this call was made before.
+        labels: (rows,) the classes of the training rows.
+        limit: Seconds after which training ends, if it must fit a budget.
+    """
+
+    def __init__(
+        self,
+        society: Society,
+        training: Training,
+        operation: str,
+        parents: Sequence[str | None],
+        name: str | None,
+        settings: dict[str, Any],
+        epochs: int,
+        recipe: Recipe,
+    ) -> None:
+        self.society, self.training, self.operation, self.settings = society, training, operation, settings
+        self.epochs = epochs if training.epochs is None else training.epochs
+        check_numbers(operation, **settings)
+        given, self.recipe = training.recipe, training._recipe(recipe)
+        self.labels, self._start = training._read_labels(society), time.monotonic()
+        # Starting the ranks may seed the program again, so it comes before `seeded`.
+        self._ranks = training._ranks
+        self.limit: float | None = training._seconds
+        emphasis = {str(key): value for key, value in (training.emphasis or {}).items()}
+        settings |= {"keep": training.keep, "seed": training.seed} | (
+            {"emphasis": emphasis} if emphasis else {}
+        )
+        asked = asdict(given) if isinstance(given, Recipe) else dict(given or {})
+        rows = sample_ids(training._train.dataset) or self.labels.tolist()
+        # Parents count as they were asked for: "the best chart" may be this very child by the second call.
+        self.key = fingerprint([operation, list(parents), name, settings, self.epochs, asked, rows])
+        members = society.members
+        self.done = next((member for member in members.values() if member.run_id == self.key), None)
+        if self.done is None and name is not None and check_name(name) in members:
+            raise LogifoldError(
+                f"The society already has a different member named {name!r}, and nothing is overwritten. "
+                "Choose another name, or remove that member first."
+            )
+        numbered = (f"{operation}-{number}" for number in itertools.count(1))
+        self.name = name or next(name for name in numbered if name not in members)
+
+    @contextmanager
+    def seeded(self) -> Iterator[None]:
+        """Random numbers that all ranks share, and that leave the caller's stream alone."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(fingerprint([self.name, self.training.seed])[:12], 16))
+            yield
+
+    def home_rows(self, child: Child) -> Tensor:
+        """The positions of the training rows in the child's flat target, which must show every target."""
+        classes, member, validation = self.society.classes, child.member, self.society.validation
+        assert validation is not None
+        targets = resolve_targets(classes, member.targets, self.name)
+        require_home_rows(self.name, targets, validation.labels, len(classes))
+        truth = owners(targets, len(classes))[self.labels]
+        present = set(truth.tolist())
+        if missing := [target for output, target in enumerate(member.targets) if output not in present]:
+            raise LogifoldError(f"{self.name!r} has no training row for {listing(missing)}. Add some.")
+        return (truth >= 0).nonzero().squeeze(1)
+
+    def answers(self, module: ChildModule, loader: DataLoader[Any]) -> Tensor:
+        """The module's outputs on every row of a loader, in order and on every rank."""
+        self.training._trainer().validate(module, loader, verbose=False)
+        return module.answers
+
+    def train(
+        self,
+        child: Child,
+        parents: Sequence[Member],
+        rows: Tensor | None = None,
+        judged: Tensor | None = None,
+        adjust: Callable[[ChildModule], tuple[DataLoader[Any], DataLoader[Any]] | None] | None = None,
+    ) -> Member:
+        """Train the child on some training rows, and store the epoch that is best on the ``judged`` rows.
+
+        ``judged`` masks the validation rows that may choose. ``adjust`` may change the module, and may
+        return the loaders to use in place of the user's.
+        """
+        training, rows = self.training, self.home_rows(child) if rows is None else rows
+        premises = self.name, self.key, training._train, training._val, parents
+        training._on_rank_zero(lambda: check_run(self.society, *premises))
+        module = child.module(training, self.recipe)
+        module.train()
+        loaders = adjust(module) if adjust else None
+        if self._ranks.world_size > 1:
+            module.seed = int(torch.randint(2**31, ()))
+        train, val = loaders or (training._loader(rows, shuffle=True), training._val)
+        if module.seed is not None:
+            train = _dealt(train, self._ranks, module.seed)
+        epochs = 0.0
+        folder = self.society.path / UNFINISHED / fingerprint([self.key, [p.weights for p in parents]])
+        if self.epochs:
+            module.limit = self.limit
+            if training.keep != "last":
+                module.score = self._scorer(child.member, judged)
+            callbacks = training.trainer.get("callbacks") or []
+            callbacks = [*(callbacks if isinstance(callbacks, list) else [callbacks]), _Checkpoint(folder)]
+            trainer = training._trainer(True, max_epochs=self.epochs, callbacks=callbacks)
+            resume = folder / "latest.ckpt" if (folder / "latest.ckpt").exists() else None
+            module.fit(trainer, train, None if module.score is None else val, resume)
+            epochs = min(self.epochs, module.batches / len(train))
+        best, module.score = module.best, None
+        if not best:
+            best = {"logits": self.answers(module, val), "weights": weights_of(child.net)}
+        if not best["logits"].isfinite().all():
+            training._on_rank_zero(lambda: shutil.rmtree(folder, ignore_errors=True))
+            raise DivergedError(f"{self.name!r} diverged: its outputs hold NaN. Lower the recipe's `lr`.")
+        # The clock of a resumed run includes the time before it was stopped.
+        seconds = max(time.monotonic() - self._start, module.seconds)
+        settings = self.settings | ({"recipe": asdict(self.recipe), "rows": len(rows)} if self.epochs else {})
+        settings |= precision_settings(module.trainer.precision, module.trainer.strategy.root_device)
+        cost = {"seconds": round(seconds, 3), "epochs": round(epochs, 2)}
+        # Preprocessing that could not be stored is found under the run's name.
+        custom = child.member.transform == CUSTOM
+        run = child.member.run if custom else self.name.rpartition("/")[0] or self.name
+        member = replace(
+            child.member,
+            name=self.name,
+            run=run,
+            lineage=Lineage(self.operation, [parent.name for parent in parents], settings, cost),
+            run_id=self.key,
+            epoch=best.get("epoch"),
+            step=None,
+        )
+
+        def store() -> Member:
+            joined = enrol_child(self.society, member, best["logits"], best["weights"])
+            shutil.rmtree(folder, ignore_errors=True)
+            return joined
+
+        return on_rank_zero(module.trainer, store)
+
+    def freeze(self, module: ChildModule, path: str, is_table: bool, rows: Tensor) -> Any:
+        """Let only the layer at ``path`` train: on features computed once, if it reads a table of them."""
+        head = head_of(module.eval().net, path)
+        module.net.requires_grad_(False)
+        head.requires_grad_(True)
+        if not is_table:
+            return None
+        caught: list[Tensor] = []
+
+        def features(inputs: Any) -> Tensor:
+            module.logits(inputs)
+            return caught.pop().to(head.weight.dtype)
+
+        hook = head.register_forward_pre_hook(lambda _, inputs: caught.append(inputs[0]))
+        module.read, (distinct, repeats) = features, rows.unique(return_inverse=True)
+        train = self.answers(module, self.training._loader(distinct))[repeats]
+        val = self.answers(module, self.training._val)
+        hook.remove()
+        module.read, module.source, module.unpack = head.forward, None, None
+        # Labels are read as users give them: by name where the names are integers.
+        classes = self.society.classes
+        names = torch.tensor(classes) if isinstance(classes[0], int) else torch.arange(len(classes))
+        return (
+            DataLoader(
+                TensorDataset(train, names[self.labels[rows]]), **self.training._batching(len(rows), True)
+            ),
+            DataLoader(TensorDataset(val, torch.zeros(len(val))), batch_size=4096),
+        )
+
+    def _scorer(self, member: Member, judged: Tensor | None) -> Callable[[Tensor], float]:
+        validation, classes = self.society.validation, self.society.classes
+        assert validation is not None
+        targets, rows = (
+            resolve_targets(classes, member.targets, self.name),
+            (~validation.calibration).nonzero(),
+        )
+        rows = rows.squeeze(1) if judged is None else rows.squeeze(1)[judged]
+        labels = validation.labels[rows]
+        if self.training.keep == "best":
+            return lambda logits: chart_accuracy(logits[rows], targets, labels, len(classes))
+        accuracy = self.settings.get("accuracy", WANTED_ACCURACY)
+        return lambda logits: float(
+            cover(logits[rows], targets, labels, len(classes), accuracy).float().mean()
+        )
+
+
+def _dealt(loader: DataLoader[Any], trainer: Trainer, seed: int) -> DataLoader[Any]:
+    """This rank's share of a loader. Lightning's own sampler would shuffle by the program's one seed."""
+    sampler: Any = DistributedSampler(loader.dataset, trainer.world_size, trainer.global_rank, seed=seed)
+    kept = ("batch_size", "drop_last", "collate_fn", "num_workers", "pin_memory", "worker_init_fn")
+    return DataLoader(loader.dataset, sampler=sampler, **{key: getattr(loader, key) for key in kept})
+
+
+class _Checkpoint(Callback):
+    """Saves after each epoch. Lightning's own would displace the user's, or validate again on resuming."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "latest.ckpt"
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.should_stop:
+            trainer.save_checkpoint(self.path, weights_only=False)

@@ -1,0 +1,182 @@
+"""What every operation that trains is given: the data, the Trainer's arguments and the recipe."""
+
+from collections.abc import Callable, Mapping
+from copy import copy, deepcopy
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from lightning import LightningDataModule, LightningModule, Trainer
+from torch import Tensor
+from torch.utils import data
+from torch.utils.data import DataLoader, Subset
+
+from logifold.errors import LogifoldError, listing
+from logifold.evolution.checks import check_numbers
+from logifold.models.calling.batches import Unpack, labelled
+from logifold.society.inference.loading import Build
+from logifold.society.rows.loaders import (
+    first_of_each,
+    label_reader,
+    planned_rows,
+    require_whole_pass,
+    sample_ids,
+)
+from logifold.society.society import Society
+from logifold.training.ranks import each_loader, has_passing_ranks, on_rank_zero
+from logifold.training.recipe import Recipe
+from logifold.voting.targets import ClassName
+
+T = TypeVar("T")
+
+KEEPS = ("best", "last", "coverage")
+_OVER_ALL_ROWS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+_SAME_PROCESSES = (
+    "Operations need the same processes from start to end. Use strategy='ddp' in a script, or one device."
+)
+_QUIET = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
+
+
+@dataclass
+class Training:
+    """How operations train. One object serves any number of them.
+
+    Args:
+        train: The training loader, or a `LightningDataModule` that has both loaders.
+        val: The loader of the society's validation set.
+        epochs: If not the operation's own default.
+        recipe: A `Recipe`, or the keys in which it differs from the operation's own.
+        trainer: Arguments of Lightning's Trainer.
+        keep: Which epoch joins: the most accurate (``best``), the ``last``, or that of most ``coverage``.
+        emphasis: Per class, how much its inputs weigh in the loss, if not 1.
+        build: Per run, the networks that the society cannot rebuild from settings.
+        unpack: Gives a batch's ``(inputs, labels)``.
+    """
+
+    train: DataLoader[Any] | LightningDataModule
+    val: DataLoader[Any] | None = None
+    _: KW_ONLY
+    epochs: int | None = None
+    recipe: Recipe | Mapping[str, Any] | None = None
+    trainer: Mapping[str, Any] = field(default_factory=dict)
+    keep: str = "best"
+    emphasis: Mapping[ClassName, float] | None = None
+    build: Build | None = None
+    unpack: Unpack | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.epochs = self.trainer.get("max_epochs", self.epochs)
+        check_numbers("Training", epochs=self.epochs or 0)
+        if self.keep not in KEEPS:
+            raise LogifoldError(f"`keep` must be one of {listing(KEEPS)}, not {self.keep!r}.")
+        if any(word in str(self.trainer.get("strategy")) for word in ("spawn", "fork", "notebook")):
+            raise LogifoldError(_SAME_PROCESSES)
+        self._module = self.train if isinstance(self.train, LightningDataModule) else None
+        loaders: list[Any] = [self.train, self.val]
+        if self._module is not None:
+            self._module.prepare_data()
+            self._module.setup("fit")
+            own = self.val if self.val is not None else each_loader(self._module.val_dataloader())[0]
+            loaders = [self._module.train_dataloader(), own]
+        self._train: Any = loaders[0]
+        self._val: Any = loaders[1]
+        if not isinstance(self._train, DataLoader) or isinstance(self._train.dataset, data.IterableDataset):
+            raise LogifoldError(
+                "Operations choose their own rows, so `train` must be one DataLoader over a data set with "
+                "numbered rows, or a LightningDataModule that gives one."
+            )
+        require_whole_pass([planned_rows(self._val)], self._val, "Training")
+        self._rows = _rows_of(self._train)
+        # Set by `evolve`, whose children must fit a budget of time.
+        self._seconds: float | None = None
+        self._labels: dict[tuple[ClassName, ...], tuple[Tensor, Tensor]] = {}
+
+    def _with(self, **changes: Any) -> "Training":
+        """The same data, prepared and read only once, under other settings."""
+        vars(other := copy(self)).update(changes)
+        return other
+
+    def _recipe(self, default: Recipe) -> Recipe:
+        if isinstance(self.recipe, Recipe):
+            return self.recipe
+        if unknown := set(self.recipe or {}) - set(asdict(default)):
+            raise LogifoldError(f"A recipe has no {listing(unknown)}. It has {listing(asdict(default), 20)}.")
+        return replace(default, **(self.recipe or {}))
+
+    def _read_labels(self, society: Society) -> Tensor:
+        """The (rows,) class positions of the training rows, once the validation set is seen to line up."""
+        classes = tuple(society.classes)
+
+        def read(loader: DataLoader[Any]) -> Tensor:
+            reader = label_reader(classes, loader)
+            with torch.random.fork_rng(devices=[]):
+                return torch.cat([reader(labelled(batch, self.unpack)[1]).cpu() for batch in loader])
+
+        if classes not in self._labels:
+            order = first_of_each(torch.tensor(planned_rows(self._val)))
+            self._labels[classes] = read(self._loader(torch.arange(len(self._rows)))), read(self._val)[order]
+        if (validation := society.validation) is not None:
+            validation.require_same(self._labels[classes][1], sample_ids(self._val.dataset), "to be trained")
+        return self._labels[classes][0]
+
+    def _loader(self, rows: Tensor, shuffle: bool = False) -> DataLoader[Any]:
+        """A loader like the user's over some of its rows, which may repeat."""
+        own, chosen = self._train, self._rows[rows]
+        options = {key: getattr(own, key) for key in ("num_workers", "pin_memory", "worker_init_fn")}
+        dataset = Subset(own.dataset, chosen.tolist())
+        return DataLoader(dataset, collate_fn=own.collate_fn, **options, **self._batching(len(rows), shuffle))
+
+    def _batching(self, n_rows: int, shuffle: bool) -> dict[str, Any]:
+        size = self._train.batch_size or getattr(self._train.batch_sampler, "batch_size", 32)
+        # A last batch of a few rows would upset BatchNorm just before the child is stored.
+        return {"batch_size": size, "shuffle": shuffle, "drop_last": shuffle and n_rows >= 16 * size}
+
+    def _trainer(self, fitting: bool = False, **fixed: Any) -> Trainer:
+        """A new Trainer. Only one that is ``fitting`` gets the user's logger and callbacks."""
+        given = {**_QUIET, "devices": 1, "num_sanity_val_steps": 0, **self.trainer}
+        # A strategy belongs to one Trainer for good.
+        given["strategy"] = deepcopy(given.get("strategy", "auto"))
+        if not fitting:
+            given |= {**_QUIET, "callbacks": [], "enable_progress_bar": False}
+        whole = {"limit_val_batches": None, "fast_dev_run": False, "inference_mode": False}
+        return Trainer(**{**given, **whole, **fixed})
+
+    def _on_rank_zero(self, action: Callable[[], T]) -> T:
+        """Act once, however many ranks there are, and give all of them the result."""
+        # Rank 0 must not write what another rank is still reading.
+        self._ranks.strategy.barrier()
+        return on_rank_zero(self._ranks, action)
+
+    @cached_property
+    def _ranks(self) -> Trainer:
+        if has_passing_ranks(trainer := self._trainer()):
+            raise LogifoldError(_SAME_PROCESSES)
+        if trainer.world_size > 1:
+            # The other ranks exist only after a Trainer has run something.
+            trainer.test(_Idle(), DataLoader([0]), verbose=False)  # type: ignore[arg-type]
+        return trainer
+
+
+class _Idle(LightningModule):
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        pass
+
+
+def _rows_of(loader: DataLoader[Any]) -> Tensor:
+    """The data set's rows that a loader trains on: its sampler may be what holds out the validation rows."""
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+    if isinstance(sampler, data.WeightedRandomSampler):
+        rows = sampler.weights.nonzero().squeeze(1)
+    elif isinstance(sampler, _OVER_ALL_ROWS):
+        rows = torch.arange(len(loader.dataset))  # type: ignore[arg-type]
+    elif loader.batch_sampler is None:
+        raise LogifoldError("Operations make their own batches. Give the training loader a `batch_size`.")
+    else:
+        with torch.random.fork_rng(devices=[]):
+            drawn = sampler if sampler is not None else (row for b in loader.batch_sampler for row in b)
+            rows = torch.tensor([int(row) for row in drawn]).unique()
+    if not len(rows):
+        raise LogifoldError("The training loader is empty.")
+    return rows

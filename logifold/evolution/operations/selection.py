@@ -1,0 +1,59 @@
+"""Choosing who votes, from stored outputs alone."""
+
+import torch
+
+from logifold.errors import listing
+from logifold.evolution.engine.domains import certain_and_right
+from logifold.society.membership import Committee
+from logifold.society.society import Society
+from logifold.voting.domains import FuzzyDomain
+from logifold.voting.rule import check_accuracy
+from logifold.voting.targets import flat_target, is_fine, owners
+
+#: The wanted accuracy of migration, battle and ``keep="coverage"`` unless another is given.
+WANTED_ACCURACY = 0.95
+
+
+def battle(society: Society, accuracy: float = WANTED_ACCURACY, committee: Committee = None) -> list[str]:
+    """Deactivate each fine chart whose cover the better charts of its flat target already have.
+
+    A chart's cover is the validation inputs where it is certain and right at the wanted accuracy. Returns
+    the losers, whom ``society.set_active(losers, True)`` or `undo_battle` brings back.
+    """
+    levels = torch.tensor([check_accuracy(accuracy)], dtype=torch.float64)
+    active = set(society.active)
+    evidence = society.evidence([name for name in society.select(committee) if name in active]).for_choosing()
+    charts, labels, n_classes = evidence.atlas.charts, evidence.labels, len(society.classes)
+    fine = [name for name, targets in charts.items() if is_fine(targets)]
+    covered, losers = dict[frozenset[int], torch.Tensor](), []
+    for name in sorted(fine, key=lambda name: (-evidence.accuracy(name), name)):
+        logits, targets, flat = evidence.logits[name], charts[name], flat_target(charts[name])
+        cutoff = FuzzyDomain.measure(logits, targets, labels, n_classes).at_levels(levels)[0][0]
+        own = certain_and_right(logits, owners(targets, n_classes)[labels], cutoff)
+        if flat in covered and not (own & ~covered[flat]).any():
+            losers.append(name)
+        else:
+            covered[flat] = own | covered.get(flat, own)
+    if losers:
+        with society.edit_note("committees") as note:
+            note["inactive"] = sorted({*note.get("inactive", []), *losers})
+            note.setdefault("battles", []).append(losers)
+        society.record_event(f"A battle at accuracy {accuracy:g} deactivated {listing(losers)}.")
+    return losers
+
+
+def undo_battle(society: Society) -> list[str]:
+    """Bring back the losers of the latest battle that is not undone yet, and return them."""
+    members = society.members
+    with society.edit_note("committees") as note:
+        losers = [name for name in (note.get("battles") or [[]]).pop() if name in members]
+        note["inactive"] = [name for name in note.get("inactive", []) if name not in losers]
+    if losers:
+        society.record_event(f"A battle was undone, and {listing(losers)} came back.")
+    return losers
+
+
+def fine_charts(society: Society, committee: Committee = None) -> list[str]:
+    """The members whose every target is one class, to vote as a committee."""
+    members = society.members
+    return [name for name in society.select(committee) if all(len(t) == 1 for t in members[name].targets)]

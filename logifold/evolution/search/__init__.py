@@ -1,0 +1,1 @@
+"""The loop that chooses operations by itself."""

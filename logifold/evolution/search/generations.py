@@ -1,0 +1,200 @@
+"""The loop that grows a society: plan, train, judge, prune, and write it down."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+
+from logifold.errors import LogifoldError, listing
+from logifold.evolution.checks import check_budget
+from logifold.evolution.engine.child_training import DivergedError
+from logifold.evolution.engine.parents import Child, choose_parent, founder, inherited_recipe
+from logifold.evolution.engine.training import Training
+from logifold.evolution.operations.migration import migrate
+from logifold.evolution.operations.specialists import specialize
+from logifold.evolution.operations.variations import clone, fine_tune, widen
+from logifold.evolution.search.judging import Trial, has_cover, helps, idle_charts
+from logifold.evolution.search.strategy import Move, Situation, choose_move
+from logifold.files import fingerprint, now
+from logifold.society.member import Member, check_name
+from logifold.society.society import Society
+
+_OPERATIONS: dict[str, Callable[..., Member]] = {
+    operation.__name__: operation for operation in (clone, fine_tune, migrate, specialize, widen)
+}
+#: Steps that are timed to learn a network's pace.
+_PROBE_STEPS = 6
+#: What answering a validation row costs, as a share of training on one. Mirroring networks come near it.
+_ANSWERING = 0.7
+
+
+def evolve(
+    society: Society,
+    training: Training,
+    *,
+    minutes: float | None = None,
+    epochs: int | None = None,
+    name: str = "evolve",
+    say: Callable[[str], object] = print,
+) -> list[dict[str, Any]]:
+    """Grow a society, generation by generation, until the budget is spent or nothing helps any more.
+
+    The budget counts everything spent under this ``name``. So the same call again resumes a run that was
+    stopped, and does nothing after one that finished; a larger budget continues it.
+
+    Args:
+        minutes: The budget on the clock.
+        epochs: Or the budget in passes over the training rows.
+        name: The children are ``name/generation-001`` and so on.
+        say: Is told each generation's outcome in a sentence.
+
+    Returns:
+        A record of each generation under this name.
+    """
+    check_budget(minutes, epochs)
+    run = _Evolution(society, training, check_name(name, "run"), minutes, epochs)
+    while plan := run.plan():
+        training._on_rank_zero(partial(run.conclude, plan, run.carry_out(plan), say))
+    return training._on_rank_zero(lambda: run.journal["generations"])
+
+
+class _Evolution:
+    """Rank 0 decides and writes; all ranks train. A plan is written down before anything acts on it."""
+
+    def __init__(
+        self, society: Society, training: Training, name: str, minutes: float | None, epochs: int | None
+    ) -> None:
+        self.society, self.training, self.name = society, training, name
+        self._clock, self.timed = time.monotonic(), minutes is not None
+        self.unit = "seconds" if self.timed else "epochs"
+        self.budget: float = (epochs or 0) if minutes is None else 60 * minutes
+        self.labels = training._read_labels(society)
+        self._pace: dict[str, float] = {}
+
+    @property
+    def journal(self) -> dict[str, Any]:
+        return self.society.read_note("evolution").get(
+            self.name, {"generations": [], "plan": None, "seconds": 0.0, "epochs": 0.0, "finished": None}
+        )
+
+    def _write(self, **changes: Any) -> None:
+        journal = self.journal | changes
+        with self.society.edit_note("evolution") as note:
+            note[self.name] = journal
+
+    def plan(self) -> dict[str, Any] | None:
+        """The generation that was interrupted, or a new one."""
+        journal, agree = self.training._on_rank_zero(lambda: self.journal), self.training._on_rank_zero
+        if journal["plan"] or journal["finished"] == [self.unit, self.budget]:
+            return journal["plan"]
+        leader = agree(lambda: choose_parent(self.society, None))
+        pace = self._seconds_per_pass(leader) if self.timed else 1.0
+        return agree(lambda: self._new_plan(leader, pace))
+
+    def _new_plan(self, leader: Member, pace: float) -> dict[str, Any] | None:
+        journal, evidence = self.journal, self.society.evidence().for_choosing()
+        passes = (self.budget - journal[self.unit]) / pace
+        if self.timed:
+            answering = _ANSWERING * len(self.training._val.dataset) / len(self.labels)
+            passes -= (time.monotonic() - self._clock) / pace + answering
+        length = founder(self.society, leader).lineage.cost.get("epochs") or math.inf
+        situation = Situation(
+            evidence, leader, self.labels, passes, length, self.timed, journal["generations"]
+        )
+        if passes <= 0 or (move := choose_move(situation)) is None:
+            self._write(finished=[self.unit, self.budget])
+            return None
+        number = len(journal["generations"]) + 1
+        child = f"{self.name}/generation-{number:03d}"
+        if child in self.society.members:
+            raise LogifoldError(
+                f"The society already has a member named {child!r}. Give evolve another `name`."
+            )
+        plan = {"number": number, "child": child, "move": asdict(move), "among": list(evidence.atlas.charts)}
+        plan["limit"] = move.passes * pace if self.timed else None
+        self._write(plan=plan)
+        return plan
+
+    def carry_out(self, plan: dict[str, Any]) -> Member | None:
+        """The plan's child, or ``None`` if its training diverged."""
+        move, members = Move(**plan["move"]), self.society.members
+        if plan["child"] in members or move.parent not in members:
+            return members.get(plan["child"])
+        recipe = self.training._recipe(inherited_recipe(self.society, members[move.parent]))
+        recipe = replace(recipe, lr=recipe.lr * move.rate, muon_lr=recipe.muon_lr * move.rate)
+        # Taking the last epoch spares the validation passes, and leaves those rows one choice fewer to fit.
+        epochs = min(move.epochs, self.training.epochs or move.epochs)
+        training = self.training._with(recipe=recipe, epochs=epochs, keep="last", _seconds=plan["limit"])
+        try:
+            return _OPERATIONS[move.operation](
+                self.society, training, parent=move.parent, name=plan["child"], **move.options
+            )
+        except DivergedError:
+            return None
+
+    def conclude(self, plan: dict[str, Any], child: Member | None, say: Callable[[str], object]) -> None:
+        """Keep or deactivate the child, prune, and close the generation. Doing it twice changes nothing."""
+        journal, move, members = self.journal, Move(**plan["move"]), self.society.members
+        record: dict[str, Any] = {key: plan[key] for key in ("number", "child", "move")}
+        record |= {"kept": False, "gain": 0.0, "accuracy": None, "pruned": []}
+        if child is None:
+            outcome, seconds, epochs = "It gave no usable child.", 0.0, float(move.epochs)
+        else:
+            outcome = self._judge(record, [name for name in plan["among"] if name in members], child)
+            seconds, epochs = child.lineage.cost["seconds"], child.lineage.cost["epochs"]
+            epochs *= child.lineage.settings["rows"] / len(self.labels)
+        # After an interruption, the child's own clock knows of time that this process never saw.
+        cost = {"seconds": max(time.monotonic() - self._clock, seconds), "epochs": epochs}
+        factor = f" by {move.options['factor']}" if "factor" in move.options else ""
+        text = (
+            f"Generation {plan['number']}: {move.operation} {move.parent!r}{factor}, since {move.reason} "
+            f"({cost['seconds']:.0f} s, {epochs:.1f} epochs). {outcome}"
+        )
+        after = max(member.number for member in members.values())
+        record |= {**cost, "spent": cost[self.unit], "text": text, "time": now(), "after": after}
+        totals = {key: journal[key] + value for key, value in cost.items()}
+        self._write(generations=[*journal["generations"], record], plan=None, finished=None, **totals)
+        self._clock = time.monotonic()
+        say(text)
+
+    def _judge(self, record: dict[str, Any], among: list[str], child: Member) -> str:
+        evidence = self.society.evidence([*among, child.name]).for_choosing()
+        if not has_cover(evidence, among):
+            record["kept"], outcome = True, "It is kept, since it knows classes that no other chart does."
+        else:
+            # Other folds in each generation, so that no one split is fitted.
+            before, after = (Trial.of(part, record["number"]) for part in (evidence.charts(among), evidence))
+            losses = [float(trial.loss.mean()) for trial in (before, after)]
+            record["accuracy"] = [float(trial.right.double().mean()) for trial in (before, after)]
+            record |= {"kept": helps(before, after, record["number"]), "gain": losses[0] - losses[1]}
+            outcome = (
+                f"Validation accuracy {record['accuracy'][0]:.2%} -> {record['accuracy'][1]:.2%}, loss "
+                f"{losses[0]:.4f} -> {losses[1]:.4f}: {'kept' if record['kept'] else 'not kept'}."
+            )
+        if record["kept"]:
+            record["pruned"] = idle_charts(evidence, [child.name, record["move"]["parent"]])
+        self.society.set_active(record["pruned"] if record["kept"] else [child.name], False)
+        return outcome + (f" Deactivated {listing(record['pruned'], 4)}." if record["pruned"] else "")
+
+    def _seconds_per_pass(self, member: Member) -> float:
+        """Time a few training steps of a copy of the member, once for each network."""
+        if (key := fingerprint(member.network)) not in self._pace:
+            training, stamps = self.training, list[float]()
+            stamp = LambdaCallback(on_train_batch_end=lambda *_: stamps.append(time.monotonic()))
+            child = Child.of(self.society, member, training)
+            module = child.module(training, training._recipe(inherited_recipe(self.society, member)))
+            # Rows of the flat target only, so that a partial chart is timed on whole batches.
+            rows = (module.owner[self.labels] >= 0).nonzero().squeeze(1)
+            trainer = training._trainer(max_epochs=-1, max_steps=_PROBE_STEPS, callbacks=[stamp])
+            with torch.random.fork_rng(devices=[]):
+                module.train().fit(trainer, training._loader(rows, shuffle=True))
+            steps = torch.tensor(stamps, dtype=torch.float64).diff().tolist()
+            size = training._batching(len(rows), True)["batch_size"] * trainer.world_size
+            self._pace[key] = median(steps) * max(1, len(self.labels) / size)
+        return self._pace[key]

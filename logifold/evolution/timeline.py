@@ -1,0 +1,43 @@
+"""What has happened to a society, in sentences."""
+
+from itertools import groupby
+
+from logifold.errors import listing
+from logifold.society.member import Member
+from logifold.society.society import Society
+
+_MADE = {
+    "clone": "was trained from fresh weights as a clone of",
+    "filter": "was made as a filter from",
+    "fine_tune": "was fine-tuned from",
+    "marry": "was born of the marriage of",
+    "migrate": "migrated from",
+    "scale": "was scaled from",
+    "specialize": "was specialized from",
+    "widen": "was widened from",
+}
+
+
+def story(society: Society) -> list[str]:
+    """The members' joining and the society's events, oldest first, each beginning with its time."""
+    events = list(society.read_note("story").get("events", []))
+    events += [record for run in society.read_note("evolution").values() for record in run["generations"]]
+    lines = [(event["time"], event["after"] + 0.5, event["text"]) for event in events]
+    runs = groupby(society.members.values(), key=lambda member: member.run_id or member.name)
+    for members in (list(run) for _, run in runs):
+        lines.append((members[0].joined, members[0].number, _joining(members)))
+    return [f"{time}  {text}" for time, _, text in sorted(lines, key=lambda line: line[:2])]
+
+
+def _joining(members: list[Member]) -> str:
+    last = members[-1]
+    lineage = last.lineage
+    seconds = f" in {lineage.cost['seconds']:,.0f} s" if "seconds" in lineage.cost else ""
+    if lineage.operation == "harvest":
+        count = "1 epoch" if len(members) == 1 else f"{len(members)} epochs"
+        return f"The run {last.run!r} gave {count}{seconds}."
+    if lineage.parents:
+        return (
+            f"{last.name!r} {_MADE.get(lineage.operation, 'came from')} {listing(lineage.parents)}{seconds}."
+        )
+    return f"{last.name!r} was added."

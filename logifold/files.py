@@ -1,0 +1,111 @@
+"""Digests, writing files whole or not at all, and JSON documents that carry their own checksum."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logifold.errors import DamageError
+
+STAGED = ".staged-"
+
+
+def digest(*parts: bytes | memoryview) -> str:
+    """The first 128 bits of SHA-256, in hexadecimal."""
+    state = hashlib.sha256()
+    for part in parts:
+        state.update(part)
+    return state.hexdigest()[:32]
+
+
+def fingerprint(data: Any) -> str:
+    """A digest of plain data that ignores layout and the order of keys."""
+    return digest(json.dumps(data, sort_keys=True, separators=(",", ":")).encode())
+
+
+def tensor_digest(tensor: Tensor) -> str:
+    """Names a tensor by its type, shape and bytes."""
+    raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return digest(f"{tensor.dtype}{list(tensor.shape)}".encode(), raw.data)
+
+
+def now() -> str:
+    """The time, as records and the story give it."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class Transaction:
+    """Files that are all written in full before any takes its name, so a full disk changes nothing."""
+
+    def __init__(self, staging: Path) -> None:
+        self.staging = staging
+        self.staged: list[tuple[Path, Path]] = []
+
+    def write(self, path: Path, data: bytes) -> None:
+        """Stage a file. Files take their names in the order written."""
+        temporary = self.staging / f"{STAGED}{uuid.uuid4().hex}"
+        self.staged.append((temporary, path))
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def write_document(self, path: Path, content: dict[str, Any]) -> None:
+        """Stage a JSON document, adding its checksum."""
+        # Through JSON first, since keys that are not strings would sort differently once read back.
+        content = json.loads(json.dumps(content))
+        self.write(path, json.dumps({**content, "checksum": fingerprint(content)}, indent=1).encode())
+
+
+@contextmanager
+def transaction(staging: Path) -> Iterator[Transaction]:
+    """Stage files in a folder on the same disk, and put them in place unless the block fails."""
+    staging.mkdir(parents=True, exist_ok=True)
+    files = Transaction(staging)
+    try:
+        yield files
+        for _, path in files.staged:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        for temporary, path in files.staged:
+            temporary.replace(path)
+    finally:
+        for temporary, _ in files.staged:
+            temporary.unlink(missing_ok=True)
+
+
+def read_unchecked(path: Path) -> dict[str, Any]:
+    """A JSON object, whatever its checksum says."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise DamageError(f"{path} is missing. Restore it from a copy.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise DamageError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+    if not isinstance(content, dict):
+        raise DamageError(f"{path} is damaged (it holds no JSON object). Restore it from a copy.")
+    return content
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    """What `Transaction.write_document` wrote."""
+    content = read_unchecked(path)
+    if content.pop("checksum", None) != fingerprint(content):
+        raise DamageError(f"{path} is damaged (its checksum does not match). Restore it from a copy.")
+    return content
+
+
+def stamp(path: Path) -> tuple[int, int, int] | None:
+    """Changes whenever the file does; ``None`` if it is absent."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

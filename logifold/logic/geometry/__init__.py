@@ -1,0 +1,1 @@
+"""Convex cells and systems of inequalities."""

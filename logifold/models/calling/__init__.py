@@ -1,0 +1,1 @@
+"""Calling and copying a user's module, whatever its batches look like."""

@@ -1,0 +1,126 @@
+"""A file with columns, and the columns in it that identify the rows."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+
+import numpy as np
+
+from logifold.errors import listing
+from logifold.pools.files import File
+from logifold.pools.formats.cells import counts_from, is_between_integers, is_fraction, is_id_name, mostly
+from logifold.pools.rows import Rows, identified_rows
+
+#: The rows that are looked at to tell what each column is.
+HEAD_ROWS = 100
+_INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?")
+
+
+class Table(ABC):
+    """Columns, which are addressed by position.
+
+    Attributes:
+        file: The file.
+        names: The header, if there is one.
+        head: Per column, the first cells as text.
+        note: How the first line was read, if that was open to doubt.
+    """
+
+    file: File
+    names: list[str] | None
+    head: list[list[str]]
+    note = ""
+
+    @abstractmethod
+    def text(self, column: int) -> list[str]:
+        """One column as text, with a missing value as the empty string."""
+
+    @abstractmethod
+    def numbers(self, columns: list[int]) -> np.ndarray:
+        """Some columns as floats, shaped (rows, columns)."""
+
+    def is_text(self, column: int) -> bool:
+        """Whether the column may hold names, as any column of a CSV file may."""
+        return True
+
+    def name(self, column: int) -> str | None:
+        """The column's name, if there is a header."""
+        return None if self.names is None else self.names[column]
+
+    def has_fractions(self, column: int) -> bool:
+        """Whether the column holds floats, and so is no id."""
+        return mostly([is_fraction(cell) for cell in self.head[column]])
+
+    def is_index(self, column: int) -> bool:
+        """Whether the column is the unnamed index that pandas and R write."""
+        name = self.name(column)
+        return name is not None and bool(_INDEX_NAME.fullmatch(name)) and not self.has_fractions(column)
+
+    def declared_id(self) -> int | None:
+        """The column that the `id` setting names. ``True`` means the first."""
+        setting = self.file.id
+        if setting is None or setting is False:
+            return None
+        if isinstance(setting, str) and setting in (self.names or ()):
+            return (self.names or []).index(setting)
+        if isinstance(setting, int) and 0 <= (column := 0 if setting is True else setting) < len(self.head):
+            if any(is_between_integers(cell) for cell in self.head[column]):
+                raise self.file.refusal(
+                    f"`id` points at column {column}, which holds outputs such as {self.head[column][0]}. "
+                    "Correct `id`, or set `id: false` for this file."
+                )
+            return column
+        found = "It has no header" if self.names is None else f"Its columns are {listing(self.names)}"
+        raise self.file.refusal(
+            f"there is no id column {setting!r}. {found}. Set `id` to a name, a position from 0, or false."
+        )
+
+    def other_columns(self) -> list[int]:
+        """The columns that are neither an index nor the declared id."""
+        declared = self.declared_id()
+        return [
+            column for column in range(len(self.head)) if column != declared and not self.is_index(column)
+        ]
+
+    def named_as_ids(self, columns: list[int], classes: Collection[str]) -> list[int]:
+        """Those of the columns that have a name such as ``id`` or ``filename``."""
+        return [
+            column
+            for column in columns
+            if (name := self.name(column))
+            and name not in classes
+            and is_id_name(name)
+            and not any(map(is_between_integers, self.head[column]))
+        ]
+
+    def varied(self, columns: list[int]) -> list[int]:
+        """Those of the columns whose cells nearly all differ, as ids do even when one is repeated."""
+        return [
+            column
+            for column in columns
+            if len(set(self.head[column])) >= 0.9 * len(self.head[column]) and not self.has_fractions(column)
+        ]
+
+    def rows(self, count: int, found: list[int]) -> Rows:
+        """The rows, identified by the declared id, else by the column ``found``, else by the index."""
+        file, declared = self.file, self.declared_id()
+        if file.id is False:
+            return Rows(file, count, note=self.note)
+        if declared is not None:
+            return identified_rows(file, self.text(declared), self.note)
+        if len(found) > 1:
+            names = listing(self.name(column) for column in found)
+            raise file.refusal(f"any of the columns {names} could identify the rows. Name one with `id`.")
+        if found and self.names is not None:
+            return identified_rows(file, self.text(found[0]), self.note)
+        indexes = found or [column for column in range(len(self.head)) if self.is_index(column)]
+        if not indexes:
+            return Rows(file, count, note=self.note)
+        # A table that was saved, read and saved again has two indexes, and the last is the original.
+        index = self.text(indexes[-1])
+        start = counts_from(index)
+        # Batches joined by `pandas.concat` each count from 0 again.
+        restarts = index.count("0") > 1 and all(cell.isdecimal() for cell in index)
+        if start is not None or restarts:
+            return Rows(file, count, numbered_from=start, note=self.note)
+        return identified_rows(file, index, self.note)

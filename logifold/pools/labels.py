@@ -1,0 +1,214 @@
+"""Saved labels, in any format, as class positions."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logifold.errors import listing
+from logifold.pools.files import File
+from logifold.pools.formats.arrays import as_text, read_array
+from logifold.pools.formats.cells import counts_from, is_number, mostly
+from logifold.pools.formats.columns import match_columns
+from logifold.pools.formats.csv_table import CsvTable
+from logifold.pools.formats.parquet_table import ParquetTable
+from logifold.pools.formats.tables import Table
+from logifold.pools.rows import Rows
+from logifold.voting.targets import ClassName
+
+_TRUTH = {"true": 1, "false": 0}
+# A leading zero marks a name, such as 010, and never a position.
+_INTEGER = re.compile(r"-?(0|[1-9]\d{0,30})")
+_FLOAT = re.compile(r"-?(0|[1-9]\d*)(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def read_labels(
+    path: str | Path,
+    classes: Sequence[ClassName],
+    *,
+    header: bool | None = None,
+    id: str | int | None = None,
+    separator: str | None = None,
+    key: str | None = None,
+) -> tuple[Tensor, list[str] | None]:
+    """Read one file of labels: names, positions or one-hot rows.
+
+    Returns (rows,) positions in ``classes``, and the rows' ids if the file has any. The keywords are those of
+    a manifest.
+    """
+    file = File(Path(path), "Labels", header, id, separator, key)
+    file.require()
+    labels, rows = label_positions(file, classes)
+    return labels, rows.ids
+
+
+def label_positions(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Rows]:
+    """The file's labels as (rows,) positions in ``classes``."""
+    if file.is_table:
+        return _table_labels(file, classes)
+    array, rows = read_array(file)
+    if array.ndim == 1 or array.shape[1:] == (1,):
+        with file.reading():
+            cells = as_text(array.reshape(-1))
+        return _positions(cells, classes, file, may_be_names=array.dtype.kind in "SUb"), rows
+    if array.shape[1:] != (len(classes),) or array.dtype.kind in "SU":
+        raise file.refusal(
+            f"the labels are shaped {array.shape}. Save one label per row, or one-hot rows shaped "
+            f"(rows, {len(classes)})."
+        )
+    return _hot_columns(array, file), rows
+
+
+def _plain(name: str) -> str:
+    """A name apart from what cannot be seen, such as the separate accents of macOS's folder names."""
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ").strip()
+
+
+def _integer(cell: str) -> int | None:
+    """The integer that a cell stands for, however it was written: 1, 1.0, 1.000e+00 or True."""
+    if _INTEGER.fullmatch(cell):
+        return int(cell)
+    if _FLOAT.fullmatch(cell) and float(cell).is_integer():
+        return int(float(cell))
+    return _TRUTH.get(cell.lower())
+
+
+def _positions(cells: list[str], classes: Sequence[ClassName], file: File, may_be_names: bool) -> Tensor:
+    distinct = dict.fromkeys(cells)
+    names = {str(name): position for position, name in enumerate(classes)}
+    plain = {_plain(name): position for name, position in names.items()}
+    readings = [{cell: names.get(cell, plain.get(_plain(cell))) for cell in distinct}] if may_be_names else []
+    if isinstance(classes[0], int):
+        integers: dict[object, int] = {name: position for position, name in enumerate(classes)}
+        remedy = "Use the classes themselves, since they are integers"
+    else:
+        integers = {position: position for position in range(len(classes))}
+        remedy = f"Use names throughout, or positions from 0 to {len(classes) - 1}"
+        # Where the classes are called true and false, a truth value is its name and not a position.
+        folded = {name.lower(): position for name, position in names.items()}
+        if _TRUTH.keys() <= folded.keys() and all(cell.lower() in _TRUTH for cell in distinct):
+            readings.append({cell: folded[cell.lower()] for cell in distinct})
+    readings.append({cell: integers.get(_integer(cell)) for cell in distinct})
+    best = min(readings, key=lambda reading: sum(position is None for position in reading.values()))
+    if unknown := [cell for cell, position in best.items() if position is None]:
+        raise file.refusal(
+            f"row {cells.index(unknown[0])} has an unknown class: {listing(c[:40] for c in unknown)}. "
+            f"The classes are {listing(classes)}. {remedy}"
+            + (
+                "; and remove any title or notes, or set `header` or `separator`."
+                if file.format == "CSV"
+                else "."
+            )
+        )
+    return torch.tensor([best[cell] for cell in cells])
+
+
+def _hot_columns(values: np.ndarray, file: File) -> Tensor:
+    """The (rows,) columns that hold the ones of (rows, columns) one-hot rows."""
+    hot = values == 1
+    wrong = (hot.sum(1) != 1) | ((values != 0).sum(1) != 1)
+    if wrong.any():
+        other = ", or name the one column of labels with `key`" if file.is_table else ""
+        raise file.refusal(
+            f"row {wrong.argmax()} is not one-hot. Give each row a single 1 among zeros{other}."
+        )
+    return torch.tensor(hot.argmax(1))
+
+
+def _is_flag(cell: str) -> bool:
+    return _integer(cell) in (0, 1)
+
+
+def _is_header(classes: Collection[str], first: list[str], later: list[list[str]]) -> bool:
+    """Whether the first row differs in kind from the others. A wrong answer shows in the count of rows."""
+
+    def is_label(cell: str) -> bool:
+        return cell in classes or is_number(cell) or _is_flag(cell)
+
+    columns = list(zip(first, zip(*later, strict=True), strict=False))
+    above_flags = [above for above, below in columns if all(map(_is_flag, below))]
+    if first[0] == "" or (len(above_flags) > 1 and not all(map(_is_flag, above_flags))):
+        return True
+    return any(
+        (not is_label(above) and mostly([is_label(cell) for cell in below]))
+        or (above not in classes and any(cell in classes and not is_number(cell) for cell in below))
+        for above, below in columns
+    )
+
+
+def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Rows]:
+    names = [str(name).strip() for name in classes]
+    known = set(names)
+    table = CsvTable(file, known, partial(_is_header, known)) if file.format == "CSV" else ParquetTable(file)
+    columns = table.other_columns()
+    keys = (
+        [file.key]
+        if file.key is not None and file.key in (table.names or ())
+        else {"label", "labels"} - known
+    )
+    chosen = [column for column in columns if table.name(column) in keys]
+    if len(chosen) == 1:
+        others = [column for column in columns if column not in chosen]
+        ids = table.named_as_ids(others, known) or table.varied(others)
+    else:
+        chosen = _label_columns(table, columns, known)
+        ids = [column for column in columns if column not in chosen]
+    if len(chosen) == 1:
+        name = table.name(chosen[0])
+        if name in known and not is_number(name or "") and names[1:] != [name]:
+            raise file.refusal(
+                f"the only column is named after the class {name!r}, like a part of one-hot rows. "
+                "Save a column for every class, or call this one `label`, or set `header: false`."
+            )
+        labels = _positions(table.text(chosen[0]), classes, file, may_be_names=table.is_text(chosen[0]))
+    else:
+        labels = _one_hot_classes(table, chosen, names)[_hot_columns(table.numbers(chosen), file)]
+    return labels, table.rows(len(labels), ids)
+
+
+def _label_columns(table: Table, columns: list[int], classes: Collection[str]) -> list[int]:
+    """The column of labels, or the columns of one-hot rows. Any other column is an id."""
+    if len(columns) == 1:
+        return columns
+    named = table.named_as_ids(columns, classes)
+    flags = [column for column in columns if column not in named and all(map(_is_flag, table.head[column]))]
+    if len(flags) > 1 and len(set(columns) - set(flags) - set(named)) <= (0 if named else 1):
+        return flags
+    unnamed = [column for column in columns if column not in named]
+    if len(unnamed) == 1 and len(set(table.head[named[0]])) >= len(set(table.head[unnamed[0]])):
+        return unnamed
+    if len(columns) == 2 and table.declared_id() is None:
+        for other, column in (columns, columns[::-1]):
+            cells = table.text(other)
+            if len(set(cells)) == len(cells) and not table.has_fractions(other):
+                return [column]
+    if table.names is None:
+        raise table.file.refusal(
+            f"there are {len(columns)} columns. Save one column of labels or one-hot rows, with at most one "
+            "column of ids that all differ; or set `header`, `id` or `separator`."
+        )
+    raise table.file.refusal(
+        f"it is not clear which of the columns {listing(table.names)} holds the labels. Name it with `key`, "
+        "or save one-hot rows of zeros and ones."
+    )
+
+
+def _one_hot_classes(table: Table, columns: list[int], classes: list[str]) -> Tensor:
+    """The (columns,) class positions that one-hot columns stand for."""
+    names = [] if table.names is None else [table.names[column] for column in columns]
+    if len(columns) == len(classes):
+        if not names:
+            return torch.arange(len(classes))
+        return torch.tensor(match_columns(names, [[name] for name in classes], classes, table.file)).argsort()
+    # `pandas.get_dummies` writes no column for a class that never occurs.
+    if len(set(names) & set(classes)) == len(columns) and counts_from(names) != 0:
+        return torch.tensor([classes.index(name) for name in names])
+    raise table.file.refusal(
+        f"the one-hot rows have {len(columns)} columns, but there are {len(classes)} classes. "
+        "Save one column per class, or one column of class names."
+    )

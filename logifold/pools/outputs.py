@@ -1,0 +1,171 @@
+"""A chart's saved outputs, in any format, as logits."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from logifold.errors import listing
+from logifold.pools.files import File
+from logifold.pools.formats.arrays import read_array
+from logifold.pools.formats.cells import (
+    counts_from,
+    is_fraction,
+    is_id_name,
+    is_number,
+    is_text,
+    is_whole,
+    mostly,
+)
+from logifold.pools.formats.columns import TextTargets, match_columns, stands_for_first
+from logifold.pools.formats.csv_table import DECIMAL_COMMAS, CsvTable
+from logifold.pools.formats.parquet_table import ParquetTable
+from logifold.pools.formats.tables import Table
+from logifold.pools.rows import Rows
+from logifold.voting.outputs import to_logits
+from logifold.voting.targets import ClassName
+
+
+def read_outputs(
+    path: str | Path,
+    targets: Sequence[Sequence[ClassName]],
+    kind: str,
+    chart: str,
+    *,
+    classes: Sequence[ClassName] = (),
+    header: bool | None = None,
+    id: str | int | None = None,
+    separator: str | None = None,
+    key: str | None = None,
+) -> tuple[Tensor, list[str] | None]:
+    """Read one file of outputs of the given kind.
+
+    Returns (rows, targets) logits, whatever the kind, and the rows' ids if the file has any. ``targets``
+    lists the classes of each output. Given all the ``classes``, a header that names one outside the targets
+    is refused. The other keywords are those of a manifest.
+    """
+    file = File(Path(path), f"Chart {chart!r}", header, id, separator, key)
+    file.require()
+    if file.is_table:
+        logits, rows = table_logits(file, targets, kind, classes)
+    else:
+        array, rows = read_array(file)
+        logits = array_logits(array, file, kind, len(targets))
+    return logits, rows.ids
+
+
+def array_logits(array: np.ndarray, file: File, kind: str, n_targets: int, first_row: int = 0) -> Tensor:
+    """Check some rows of a file's array, and copy them out as (rows, targets) logits."""
+    return to_logits(array, kind, n_targets, str(file), first_row).contiguous()
+
+
+def table_logits(
+    file: File, targets: Sequence[Sequence[ClassName]], kind: str, classes: Sequence[ClassName]
+) -> tuple[Tensor, Rows]:
+    """Read a CSV or Parquet file as (rows, targets) logits, with the columns in the order of the targets."""
+    named = [[str(name).strip() for name in target] for target in targets]
+    known = {str(name).strip() for name in classes}.union(*named)
+    table = (
+        CsvTable(file, known, partial(_is_header, file, known))
+        if file.format == "CSV"
+        else ParquetTable(file)
+    )
+    columns = table.other_columns()
+    ids, remarks = table.named_as_ids(columns, known), _remarks(table, columns, named, known)
+    columns = [column for column in columns if column not in ids and column not in remarks]
+    ids = ids or table.varied(remarks) or _numeric_id(table, columns, len(targets), known)
+    columns = [column for column in columns if column not in ids]
+    if not columns:
+        raise file.refusal("there is no column of outputs. Save one per target, or set `separator`.")
+    values = table.numbers(columns)
+    _refuse_split_decimals(table)
+    _require_width(table, columns, named, known)
+    flip = False
+    if table.names is not None:
+        names = [table.names[column] for column in columns]
+        if len(names) == 1:
+            flip = stands_for_first(names[0], named, known, file)
+        else:
+            values = values[:, match_columns(names, named, known, file)]
+    logits = array_logits(values, file, kind, len(targets))
+    return logits.flip(1) if flip else logits, table.rows(len(logits), ids)
+
+
+def _is_header(file: File, classes: Collection[str], first: list[str], later: list[list[str]]) -> bool:
+    numbers = [cell for cell in first if is_number(cell)]
+    second = later[0] if later else first
+    if any(is_fraction(cell) and cell not in classes for cell in numbers):
+        return False
+    if not numbers or any(
+        not is_number(above) and (is_number(below) or above in ("", file.id) or is_id_name(above))
+        for above, below in zip(first, second, strict=True)
+    ):
+        return True
+    if len(set(numbers)) == len(numbers) and (
+        counts_from(numbers) is not None or set(numbers) <= set(classes) or any(map(is_fraction, second))
+    ):
+        raise file.refusal(
+            f"the first line, {listing(first)}, could be a header or a row of outputs. "
+            "Set `header: true` or `header: false`."
+        )
+    return False
+
+
+def _remarks(table: Table, columns: list[int], targets: TextTargets, classes: Collection[str]) -> list[int]:
+    """The columns that cannot be outputs, such as ids and predicted classes."""
+    free = [column for column in columns if table.name(column) not in classes]
+    if set(table.names or ()) >= {name for target in targets for name in target}:
+        return [column for column in free if not any(map(is_fraction, table.head[column]))]
+    text = [column for column in free if mostly([is_text(cell) for cell in table.head[column]])]
+    # If every column is text, a refusal that quotes the first cell says most.
+    return text if len(text) < len(columns) else []
+
+
+def _numeric_id(table: Table, columns: list[int], n_targets: int, classes: Collection[str]) -> list[int]:
+    """The first column, if it is one too many and its cells show it to be an id."""
+    if len(columns) < 2 or table.declared_id() is not None or table.name(columns[0]) in classes:
+        return []
+    first, cells = columns[0], table.head[columns[0]]
+    if len(set(cells)) < min(len(cells), 3) or not all(map(is_whole, cells)):
+        return []
+    if counts_from(cells) is None and not any(
+        is_fraction(c) for other in columns[1:] for c in table.head[other]
+    ):
+        return []
+    if len(columns) == n_targets and len(cells) > 2 and table.file.id is None:
+        raise table.file.refusal(
+            f"the first column, {listing(cells, 3)}, could be an id or an output. Set `id: 0` if it is an "
+            "id, or `id: false` if it is an output."
+        )
+    return [first] if len(columns) == n_targets + 1 else []
+
+
+def _refuse_split_decimals(table: Table) -> None:
+    """One column of numbers such as ``-1,25`` is also two columns of whole numbers."""
+    if not isinstance(table, CsvTable) or table.file.separator or table.separator != "," or table.width != 2:
+        return
+    units, decimals = table.head
+    if all(map(is_whole, units)) and all(map(str.isdecimal, decimals)) and not set(decimals) <= {"0", "1"}:
+        raise table.file.refusal(
+            f"'{units[0]},{decimals[0]}' could be one number or two. {DECIMAL_COMMAS} "
+            'If these are two columns, set `separator: ","`.'
+        )
+
+
+def _require_width(table: Table, columns: list[int], targets: TextTargets, classes: Collection[str]) -> None:
+    if len(columns) == len(targets) or (len(columns), len(targets)) == (1, 2):
+        return
+    names = [] if table.names is None else [table.names[column] for column in columns]
+    if names and set(names) <= set(classes) and counts_from(names) != 0:
+        remedy = f"List the header's classes, {listing(names)}, as the chart's `targets`."
+    elif len(columns) > len(targets):
+        extra = [name for name in names if name not in classes]
+        remedy = f"Remove the columns that are not outputs{f' (among {listing(extra)})' if extra else ''}, "
+        remedy += "name an id column with `id`, or declare one target per output."
+    else:
+        remedy = "Declare one target per output with `targets`."
+    raise table.file.refusal(
+        f"there are {len(columns)} columns of outputs but {len(targets)} targets. {remedy}"
+    )

@@ -1,0 +1,118 @@
+"""Lining up the rows of a split's files, by position or by id."""
+
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from logifold.errors import LogifoldError, listing
+from logifold.pools.files import File
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What is known of a file's rows.
+
+    Attributes:
+        file: The file.
+        count: How many rows it has.
+        ids: Their ids, all different.
+        numbered_from: The first number of an index that merely counts the rows.
+        note: How the first line was read, which explains a count that is off by one.
+    """
+
+    file: File
+    count: int
+    ids: list[str] | None = None
+    numbered_from: int | None = None
+    note: str = ""
+
+
+def identified_rows(file: File, ids: list[str], note: str = "") -> Rows:
+    """Rows that each have an id of their own."""
+    remedy = "Give each row its own id, name another column with `id`, or set `id: false`."
+    # One missing value is enough for pandas to turn a column of integers into floats.
+    if all(name.endswith(".0") for name in ids):
+        ids = [name.removesuffix(".0") for name in ids]
+    if "" in ids:
+        raise file.refusal(f"row {ids.index('')} has no id. {remedy}")
+    if len(set(ids)) < len(ids):
+        repeated = [name for name, count in Counter(ids).items() if count > 1]
+        raise file.refusal(f"the id {listing(repeated, 3)} is on several rows. {remedy}")
+    # Every chart repeats the same ids, so they are stored once.
+    return Rows(file, len(ids), [sys.intern(name) for name in ids], note=note)
+
+
+def order_by_id(ids: Sequence[str], wanted: Sequence[str], source: str, other: str) -> Tensor:
+    """The (rows,) positions that put rows with ``ids`` in the order of ``wanted``.
+
+    ``source`` and ``other`` name the owners of the two lists in a refusal.
+
+    >>> order_by_id(["b", "c", "a"], ["a", "b", "c"], "Chart 'x'", "the labels")
+    tensor([2, 0, 1])
+    """
+    place = {name: position for position, name in enumerate(ids)}
+    faults = []
+    if missing := [name for name in wanted if name not in place]:
+        faults.append(f"lacks the id {listing(missing, 3)}")
+    if extra := sorted(place.keys() - set(wanted)):
+        faults.append(f"has the extra id {listing(extra, 3)}")
+    if faults:
+        raise LogifoldError(
+            f"{source} {' and '.join(faults)}, compared with {other}. Save the same rows in both, or set "
+            "`id: false` if they are in the same order and only named differently."
+        )
+    return torch.tensor([place[name] for name in wanted])
+
+
+def align(files: Sequence[Rows], labelled: bool) -> tuple[list[str] | None, list[Tensor | None]]:
+    """The split's ids, and for each file the (rows,) positions that put it in their order, if it is not.
+
+    If ``labelled``, the first file is the labels. The first file with ids sets the order.
+    """
+    identified = [rows for rows in files if rows.ids is not None]
+    anonymous = [rows for rows in files if rows.ids is None]
+    first = (identified or anonymous)[0]
+    orders = [
+        None
+        if rows.ids is None or first.ids is None or rows.ids == first.ids
+        else order_by_id(rows.ids, first.ids, str(rows.file), str(first.file))
+        for rows in files
+    ]
+    for rows in files:
+        _require_count(rows, files[0])
+        _require_plain_index(rows, first)
+    moved = next((rows for rows, order in zip(files, orders, strict=True) if order is not None), None)
+    if moved is not None and anonymous:
+        doubt = (
+            f"{anonymous[0].file} has no ids, while {first.file} and {moved.file} order theirs differently"
+        )
+        if not (labelled and first is files[0]):
+            raise LogifoldError(f"{doubt}. Give it an id column, or save every file in one order.")
+        warnings.warn(f"{doubt}. Its rows are taken to be in the order of the labels.", stacklevel=2)
+    return first.ids, orders
+
+
+def _require_count(rows: Rows, other: Rows) -> None:
+    if rows.count != other.count:
+        notes = f"{rows.note}{other.note}" if abs(rows.count - other.count) == 1 else ""
+        raise LogifoldError(
+            f"{rows.file} has {rows.count:,} rows, but {other.file} has {other.count:,}. "
+            f"Save one row per input in every file, in the same order.{notes}"
+        )
+
+
+def _require_plain_index(rows: Rows, first: Rows) -> None:
+    """Refuse a counting index when the ids elsewhere are the same numbers in another order."""
+    if rows.numbered_from is None or first.ids is None:
+        return
+    numbers = [str(number + rows.numbered_from) for number in range(rows.count)]
+    if numbers != first.ids and set(numbers) == set(first.ids):
+        raise rows.file.refusal(
+            f"its index counts the rows, and {first.file} has the same numbers in another order. "
+            "Set `id: 0` to match the rows by that index, or `id: false` to match them by position."
+        )

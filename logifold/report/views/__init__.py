@@ -1,0 +1,1 @@
+"""An evaluation's figures as tables, each with a description of how to draw it."""

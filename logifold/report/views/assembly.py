@@ -1,0 +1,54 @@
+"""Every view of an evaluation, made once for the page, W&B and notebooks."""
+
+from dataclasses import replace
+
+from logifold.report.evaluation import Evaluation
+from logifold.report.views.comparison import levels_view, methods_view
+from logifold.report.views.history import growth_view, lineage_view, with_ancestors
+from logifold.report.views.input_map import map_view
+from logifold.report.views.knowledge import atlas_view, contributions_view, tree_view
+from logifold.report.views.mistakes import confusion_view, gallery_view
+from logifold.report.views.survey import Survey
+from logifold.report.views.trust import answers_view, coverage_view, reliability_view
+from logifold.report.views.view import View
+from logifold.voting.glued.trust import at_most
+from logifold.voting.outputs import CHUNK_VALUES
+
+#: The validation rows that stand in for rows without labels: at least, and at most.
+STAND_INS = (1000, 10_000)
+
+
+def make_views(evaluation: Evaluation) -> dict[str, View]:
+    """The views that apply. Without labels, those that need them are drawn from the validation rows."""
+    panel, labelled = evaluation.panel, evaluation
+    if evaluation.labels is None:
+        room = CHUNK_VALUES // sum(map(len, panel.evidence.atlas.charts.values()))
+        sample = at_most(panel.evidence, min(max(room, STAND_INS[0]), STAND_INS[1]))
+        labelled = Evaluation(panel, panel.observe(sample.logits), sample.labels)
+    survey = Survey.of(panel.evidence)
+    society, voters = evaluation.society, panel.evidence.atlas.charts
+    family = panel.evidence if society is None else with_ancestors(society, voters)
+    accuracy = {name: survey.accuracy.get(name) or family.accuracy(name) for name in family.atlas.charts}
+    scored = {
+        "methods": methods_view(labelled),
+        "levels": levels_view(labelled),
+        "coverage": coverage_view(labelled),
+        "reliability": reliability_view(labelled),
+        "contributions": contributions_view(labelled, survey),
+        "confusion": confusion_view(labelled),
+    }
+    if labelled is not evaluation:
+        scored = {
+            key: view and replace(view, title=f"{view.title}, on validation") for key, view in scored.items()
+        }
+    views = {
+        "answers": answers_view(evaluation, labelled) if labelled is not evaluation else None,
+        **scored,
+        "atlas": atlas_view(panel.evidence.atlas, survey),
+        "tree": tree_view(panel, survey),
+        "map": map_view(evaluation),
+        "growth": growth_view(family, voters),
+        "lineage": None if society is None else lineage_view(society.members, accuracy, voters),
+        "gallery": gallery_view(evaluation),
+    }
+    return {key: view for key, view in views.items() if view is not None}

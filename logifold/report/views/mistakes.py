@@ -1,0 +1,112 @@
+"""Where does the vote fail? Its confusions, and single inputs with their reasons."""
+
+import torch
+from torch import Tensor
+
+from logifold.report.evaluation import Evaluation
+from logifold.report.views.images import thumbnails
+from logifold.report.views.view import Cell, Gallery, Grid, Row, View, count, percent, some
+
+MOST_CLASSES = 32
+MOST_PAIRS = 2000
+CARDS, REASONS = 12, 3
+
+
+def confusion_view(evaluation: Evaluation) -> View:
+    """Labels against accepted answers. Rows that were not accepted have a column of their own."""
+    assert evaluation.labels is not None
+    vote, names = evaluation.vote, [str(name) for name in evaluation.vote.classes]
+    abstained, other = len(names), len(names) + 1
+    answers = vote.prediction.masked_fill(~vote.accepted, abstained)
+    # Counted by pair, since the whole matrix of many classes would be large and nearly empty.
+    codes, sizes = (evaluation.labels * other + answers).unique(return_counts=True)
+    order = sizes.argsort(descending=True, stable=True)
+    pairs = {divmod(code, other): size for code, size in torch.stack([codes, sizes], 1)[order].tolist()}
+    rows: list[Row] = [
+        {"label": names[label], "answer": None if answer == abstained else names[answer], "rows": size}
+        for (label, answer), size in list(pairs.items())[:MOST_PAIRS]
+    ]
+    involved = (
+        position for pair in pairs if pair[0] != pair[1] for position in pair if position != abstained
+    )
+    shown = sorted(list(dict.fromkeys([*involved, *range(len(names))]))[:MOST_CLASSES])
+    counts = {label: dict.fromkeys([*shown, other, abstained], 0) for label in shown}
+    for (label, answer), size in pairs.items():
+        if label in counts:
+            counts[label][answer if answer in counts[label] else other] += size
+    headings = {position: names[position] for position in shown}
+    note = "Labels run down and answers across."
+    if len(shown) < len(names):
+        headings[other] = "(another class)"
+        note += f" These are the {len(shown)} of the {len(names):,} classes that are most often confused."
+    if not vote.accepted.all():
+        headings[abstained] = "(not accepted)"
+        note += (
+            f" The {count(int((~vote.accepted).sum()), 'row')} not accepted count as neither right nor wrong."
+        )
+    # One stray row among many should not be drawn as an alarm.
+    errors = (counts[label][answer] for label in shown for answer in shown if answer != label)
+    worst = max([0.1 * len(vote) / len(names), *errors])
+
+    def cell(label: int, answer: int) -> Cell | None:
+        if not (size := counts[label][answer]):
+            return None
+        if answer in (label, abstained):
+            return Cell(str(size), size / sum(counts[label].values()), "blue" if answer == label else "amber")
+        return Cell(str(size), 0.9 * min(size / worst, 1), "red")
+
+    cells = [[cell(label, answer) for answer in headings] for label in shown]
+    legend = {"blue": "right", "red": "wrong"} | ({"amber": "not accepted"} if abstained in headings else {})
+    grid = Grid("Label", [names[label] for label in shown], list(headings.values()), cells, legend)
+    return View("Confusion", note, rows, grid)
+
+
+def gallery_view(evaluation: Evaluation) -> View | None:
+    """The most confident mistakes, then the least confident of the rows that were not accepted."""
+    vote, labels = evaluation.vote, evaluation.labels
+    order = vote.confidence.argsort(descending=True, stable=True)
+    wrong = order[:0] if labels is None else order[((vote.prediction != labels) & vote.accepted)[order]]
+    unsure = order[~vote.accepted[order]].flip(0)
+    if labels is None and not len(unsure):
+        unsure = order.flip(0)
+    wrong = wrong[: CARDS - min(len(unsure), CARDS // 2)]
+    unsure = unsure[: CARDS - len(wrong)]
+    if not len(chosen := torch.cat([wrong, unsure])):
+        return None
+    images = thumbnails(evaluation.read_inputs(chosen)) if evaluation.read_inputs else None
+    rows: list[Row] = [
+        {
+            "row": row,
+            "id": None if evaluation.ids is None else evaluation.ids[row],
+            **({"image": images[place]} if images else {}),
+            "label": None if labels is None else str(vote.classes[int(labels[row])]),
+            "answer": str(vote.classes[int(vote.prediction[row])]),
+            "confidence": float(vote.confidence[row]),
+            "accepted": bool(vote.accepted[row]),
+            "reasons": "\n".join(_reasons(evaluation, row)),
+        }
+        for place, row in enumerate(chosen.tolist())
+    ]
+    parts = ["the most confident mistakes"] * bool(len(wrong)) + ["the least confident answers"] * bool(
+        len(unsure)
+    )
+    note = f"{', then '.join(parts).capitalize()}."
+    if "speaker/chart" in evaluation.observed.columns:
+        note += " Under each are the charts that weighed most, what they said and how certain they were."
+    return View("Inputs to look at", note, rows, Gallery())
+
+
+def _reasons(evaluation: Evaluation, row: int) -> list[str]:
+    atlas, columns = evaluation.panel.rule.atlas, evaluation.observed.columns
+    if "speaker/chart" not in columns:
+        return []
+    names, reasons = list(atlas.charts), list[str]()
+    parts: list[Tensor] = [
+        columns[f"speaker/{key}"][row, :REASONS] for key in ("chart", "said", "certainty", "weight")
+    ]
+    for chart, said, certainty, weight in zip(*(part.tolist() for part in parts), strict=True):
+        if weight >= 0.005 or not reasons:
+            target = [atlas.classes[position] for position in atlas.charts[names[chart]][said]]
+            words = target[0] if len(target) == 1 else f"one of {some(target, 2)}"
+            reasons.append(f"{names[chart]}: {words} ({percent(certainty, 0)}), weight {percent(weight, 0)}")
+    return reasons

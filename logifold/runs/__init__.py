@@ -1,0 +1,1 @@
+"""A config's charts and steps, as a library."""

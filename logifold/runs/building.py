@@ -1,0 +1,76 @@
+"""From a config to its society: the configs that it includes, then its charts, then its steps."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from logifold.data.images import ImageData
+from logifold.data.load import load_data
+from logifold.errors import LogifoldError
+from logifold.runs.charts import Plan, plan_charts, train_chart
+from logifold.runs.data_record import remember_data
+from logifold.runs.profiles import read_run
+from logifold.runs.sharing import Sharing, require_includable
+from logifold.runs.steps import check_steps, take_steps
+from logifold.society.society import Society
+
+if TYPE_CHECKING:
+    from logifold.cli.commands.run import Settings
+
+#: What an included config takes from the run that includes it, besides the data's root and held-out rows.
+_PASSED_ON = ("profile", "share", "seed", "trainer", "logger", "wandb")
+
+
+@dataclass
+class Run:
+    """A config with its data, and the runs that it includes by their names."""
+
+    settings: "Settings"
+    data: ImageData
+    plans: list[Plan]
+    included: dict[str, "Run"]
+
+    @classmethod
+    def checked(cls, config: str, settings: "Settings", within: tuple[Path, ...] = ()) -> "Run":
+        """Load the data and make every check that needs no training. Nothing is written."""
+        if not settings.charts and not settings.include:
+            raise LogifoldError(
+                f"The config {config!r} has no `charts`. Name at least one, as in charts: {{first: {{}}}}."
+            )
+        if (folder := settings.folder.resolve()) in within:
+            raise LogifoldError(
+                f"The included {config!r} would run in {folder}, as does a config that includes it. "
+                "Take it out of `include`, or choose another `out`."
+            )
+        data, included = load_data(settings.data), {}
+        plans = plan_charts(settings, data)
+        for other in settings.include:
+            name, own = Path(other).stem, asdict(settings)
+            if name in included or name in settings.charts:
+                raise LogifoldError(f"The name {name!r} is used twice. Rename the chart or the config.")
+            passed = {key: own[key] for key in _PASSED_ON} | {"out": str(folder.parent / name)}
+            passed["data"] = {key: own["data"][key] for key in ("root", "val", "test", "seed")}
+            theirs = read_run(type(settings), other, [], passed)
+            included[name] = cls.checked(other, theirs, (*within, folder))
+            require_includable(name, included[name].data, data)
+        # To the steps, an included society is one run that knows its own classes.
+        known = {name: [[own] for own in run.data.classes] for name, run in included.items()}
+        check_steps(settings.grow, known | {plan.name: plan.targets for plan in plans}, data, settings)
+        return cls(settings, data, plans, included)
+
+    def build(self) -> Society:
+        """Do whatever an earlier run with the same ``out`` has not finished."""
+        settings, data = self.settings, self.data
+        society = Society(settings.folder / "society", data.classes, seed=settings.seed)
+        if (validation := society.validation) is not None:
+            validation.require_same(
+                data.val.labels, data.val.sample_ids, [*self.included, *settings.charts][0]
+            )
+        remember_data(society, settings.data)
+        for name, run in self.included.items():
+            if f"include {name}" not in society.read_note("finished"):
+                Sharing(society, data, settings).include(name, run.build(), run.data)
+        for plan in self.plans:
+            train_chart(plan, society, data, settings)
+        take_steps(settings.grow, society, data, settings)
+        return society

@@ -1,0 +1,157 @@
+"""Copying members from the runs beside this one, so that nothing is trained twice."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from logifold.data.images import ImageData, Images
+from logifold.errors import LogifoldError, listing
+from logifold.evolution.engine.training import Training
+from logifold.files import fingerprint, tensor_digest
+from logifold.runs.charts import Plan, learning_arguments
+from logifold.runs.trainers import make_trainer, trainer_arguments
+from logifold.society.admission.epochs import claim_label, offer
+from logifold.society.admission.joining import Answers, enrol
+from logifold.society.admission.keep import Keep
+from logifold.society.inference.loading import Networks
+from logifold.society.member import Member
+from logifold.society.society import Society
+from logifold.voting.targets import owners, resolve_targets
+
+if TYPE_CHECKING:
+    from logifold.cli.commands.run import Settings
+
+T = TypeVar("T")
+
+
+def _content(images: Images) -> str:
+    """A digest of the rows themselves, since two files of one name give their rows the same ids."""
+    names = [images.classes[label] for label in images.labels.tolist()]
+    return fingerprint([tensor_digest(images.images.permute(0, 2, 3, 1)), names, images.sample_ids])
+
+
+class Sharing:
+    """One run's dealings with other societies, which it only reads.
+
+    A society's note ``plans`` tells, for each chart that it has finished, everything that its weights depend
+    on. So a copy is what training would have given, whatever other classes either society has.
+    """
+
+    def __init__(self, society: Society, data: ImageData, settings: "Settings") -> None:
+        self.society, self.data, self.settings = society, data, settings
+
+    def agree(self, action: Callable[[], T]) -> T:
+        """Act on rank 0, even before the other ranks have been started."""
+        return Training(self.data, trainer=trainer_arguments(self.settings.trainer))._on_rank_zero(action)
+
+    def record(self, plan: Plan, run_id: str, seconds: float) -> None:
+        """Let other runs find a finished chart."""
+        epochs = [member.epoch for member in self.society.members.values() if member.run_id == run_id]
+        entry = {"run_id": run_id, "seconds": round(seconds, 3), "epochs": epochs, "keep": plan.keep}
+        key = self._key(plan)
+        with self.society.edit_note("plans") as plans:
+            plans[key] = entry | {"validation": self._validation}
+
+    def copy_chart(self, plan: Plan, run_id: str) -> Society | None:
+        """Copy the chart from a run in a folder beside this one, if any has it. Returns its society."""
+        key, keep = self._key(plan), Keep.parse(plan.keep)
+        for header in sorted(self.settings.folder.resolve().parent.glob("*/society/society.json")):
+            # A neighbour that is damaged, unreadable or of a newer format only means training after all.
+            source, members, entry = self.society, list[Member](), dict[str, Any]()
+            with suppress(LogifoldError, OSError):
+                source = Society(header.parent)
+                entry = source.read_note("plans").get(key, {})
+                members = self._usable(source, entry, plan) if entry else []
+            if not members:
+                continue
+            label, networks = claim_label(self.society, plan.name, run_id), self._networks(source)
+            for member in members:
+                name = f"{label}/{member.name.rpartition('/')[2]}"
+                if name not in self.society.members:
+                    same = entry["validation"] == self._validation
+                    answers = self._answers(networks, member, same)
+                    weights = source.weights(member)
+                    offer(self.society, replace(member, name=name, run_id=run_id), answers, weights, keep)
+            self.record(plan, run_id, entry["seconds"])
+            return source
+        return None
+
+    def include(self, name: str, source: Society, theirs: ImageData) -> None:
+        """Add another society's active members as the run ``name``, answering on this validation set."""
+
+        def copy() -> None:
+            networks, same = self._networks(source), _content(theirs.val) == self._validation
+            members = source.members
+            for member in (members[active] for active in source.active):
+                parents = [f"{name}/{parent}" for parent in member.lineage.parents]
+                lineage = replace(member.lineage, parents=parents)
+                renamed = replace(member, name=f"{name}/{member.name}", run=name, lineage=lineage)
+                answers = self._answers(networks, member, same)
+                enrol(self.society, renamed, answers, source.weights(member), quiet=True)
+            with self.society.edit_note("finished") as finished:
+                finished[f"include {name}"] = name
+
+        self.agree(copy)
+
+    @cached_property
+    def _validation(self) -> str:
+        return _content(self.data.val)
+
+    def _key(self, plan: Plan) -> str:
+        classes, data = self.data.classes, plan.training.batching(self.data)
+        owner = owners(resolve_targets(classes, plan.targets, plan.name), len(classes))
+        home = data.train.select(owner[data.train.labels] >= 0)
+        # The name counts, since it seeds the chart. Which epochs are kept changes none of them.
+        asked = {key: value for key, value in asdict(plan).items() if key not in ("keep", "training")}
+        batches = [plan.training.rows, data.batch_size, data.shift, data.flip, data.cutout]
+        arguments = learning_arguments(self.settings)
+        return fingerprint([asked, batches, _content(home), self.settings.seed, arguments])
+
+    def _usable(self, source: Society, entry: dict[str, Any], plan: Plan) -> list[Member]:
+        """The epochs from which this run would choose, or none if the source has lost any of them."""
+        same_choice = (entry["keep"], entry["validation"]) == (plan.keep, self._validation)
+        admitted = (epoch for epoch in range(plan.epochs) if Keep.parse(plan.keep).admits(epoch, 1.0))
+        wanted = set(entry["epochs"] if same_choice else admitted)
+        run = (member for member in source.members.values() if member.run_id == entry["run_id"])
+        members = [member for member in run if member.epoch in wanted]
+        whole = {member.epoch for member in members} == wanted and all(map(source.is_whole, members))
+        return members if whole else []
+
+    def _networks(self, source: Society) -> Networks:
+        networks = Networks(source)
+        networks.to(make_trainer(self.settings.trainer).strategy.root_device)
+        return networks
+
+    def _answers(self, networks: Networks, member: Member, same_rows: bool) -> Answers:
+        if same_rows:
+            known = networks.society.evidence([member.name]).logits[member.name]
+        else:
+            known = networks.outputs(member, (images for images, _ in self.data.val_dataloader())).cpu()
+        return Answers(known, self.data.val.labels, self.data.val.sample_ids)
+
+
+def require_includable(name: str, theirs: ImageData, data: ImageData) -> None:
+    """Refuse a society that cannot answer these images, or that has seen rows which this run holds out."""
+    if theirs.shape != data.shape:
+        raise LogifoldError(
+            f"The included {name!r} takes images shaped {theirs.shape}, not {data.shape}. "
+            "Give both configs the same `data.size` and `data.channels`."
+        )
+    for split, held_out in (("train", (data.val, data.test)), ("val", (data.test,))):
+        own = [sample for images in held_out for sample in images.sample_ids]
+        if leaked := _common(getattr(theirs, split).sample_ids, own):
+            raise LogifoldError(
+                f"The included {name!r} has {listing(leaked, 3)} in its {split} split, which this run "
+                "holds out. Split the data set in the same way in both configs."
+            )
+
+
+def _common(first: Sequence[str], second: Sequence[str]) -> list[str]:
+    """The samples in both. In a union, a folder's ids start with its name, which they lack alone."""
+
+    def bare(samples: Sequence[str]) -> set[str]:
+        return {sample.partition("/")[2] for sample in samples}
+
+    return sorted(set(first) & (set(second) | bare(second)) | bare(first) & set(second))

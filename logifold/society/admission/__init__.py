@@ -1,0 +1,1 @@
+"""How models, checkpoints and saved outputs become members."""

@@ -1,0 +1,61 @@
+"""Anything with ``predict_proba`` and ``classes_`` as a member, of which only the outputs are stored."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from logifold.errors import LogifoldError
+from logifold.models.calling.batches import Unpack, map_tensors
+from logifold.society.admission.joining import Answers, run_over
+from logifold.society.inference.running import Transform
+from logifold.society.rows.loaders import label_reader
+from logifold.voting.targets import ClassName
+
+
+def is_estimator(model: Any) -> bool:
+    """Whether it is meant as one, fit for use or not."""
+    return any(callable(getattr(model, method, None)) for method in ("predict_proba", "predict", "fit"))
+
+
+def estimator_labels(estimator: Any, who: str) -> list[Any]:
+    """Its ``classes_``, as built-in values."""
+    if not hasattr(estimator, "predict_proba"):
+        raise LogifoldError(
+            f"{who}: {type(estimator).__name__} has no predict_proba. Wrap it in CalibratedClassifierCV."
+        )
+    labels = getattr(estimator, "classes_", None)
+    if labels is None or any(np.ndim(label) for label in labels):
+        raise LogifoldError(
+            f"{who}: {type(estimator).__name__} lists no `classes_`. Fit it first, on one label per row."
+        )
+    return [label.item() if hasattr(label, "item") else label for label in labels]
+
+
+def estimator_targets(labels: list[Any], classes: Sequence[ClassName], val: Any, who: str) -> list[ClassName]:
+    """The classes that an estimator's ``labels`` stand for, read as the validation labels are."""
+    try:
+        return [classes[position] for position in label_reader(classes, val)(labels).tolist()]
+    except LogifoldError as error:
+        raise LogifoldError(f"{who}: {error} Say with `targets` what its `classes_` stand for.") from error
+
+
+def estimator_answers(
+    estimator: Any,
+    val: Any,
+    classes: Sequence[ClassName],
+    transform: Transform | None,
+    unpack: Unpack | None,
+    who: str,
+) -> Answers:
+    """Its probabilities on a loader, or on a pair of all the inputs and all the labels."""
+
+    def answer(inputs: Any) -> Any:
+        inputs = inputs if transform is None else transform(inputs)
+        return estimator.predict_proba(map_tensors(inputs, lambda tensor: tensor.numpy(force=True)))
+
+    if val is None or hasattr(val, "shape"):
+        raise LogifoldError(
+            f"{who} is an estimator, so `val` must be the pair (inputs, labels), or a loader."
+        )
+    return run_over(answer, [val] if isinstance(val, tuple) else val, classes, unpack, who)

@@ -1,0 +1,107 @@
+"""Checking that a member, run as it will be run later, gives the outputs that it stored."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logifold.errors import LogifoldError, listing
+from logifold.models.calling.batches import Unpack, copy_inputs, count_inputs, same_tensors, split_batch
+from logifold.models.calling.copying import UncopyableError
+from logifold.models.calling.hooks import own_hooks, raw_inputs, through_hooks
+from logifold.society.inference.loading import Networks
+from logifold.society.member import Member
+from logifold.society.rows.loaders import planned_rows, require_whole_pass
+
+#: How far logits may move by rounding, as a share of the largest: in full and in half precision.
+TOLERANCE, HALF_TOLERANCE = 0.01, 0.08
+#: Classes less likely than e to this power are all the same to a vote.
+NEGLIGIBLE = -15.0
+#: `check_members` runs whole batches until it has this many rows.
+ROWS = 64
+
+_OTHER_INPUTS = (
+    "Either these are not the rows and transforms that it was validated on, or the module in `build` does "
+    "not compute what the trained one did"
+)
+
+
+def member_inputs(member: Member, batch: Any, unpack: Unpack | None) -> Any:
+    """What a member is given of a loader's batch."""
+    layout = (member.network or {}).get("hooks")
+    return raw_inputs(layout, batch) if layout else (unpack or split_batch)(batch)[0]
+
+
+def mismatch(
+    member: Member, stored: Tensor, run: Callable[[Any], Tensor], read: Callable[[], Any], otherwise: str
+) -> str | None:
+    """How ``run(read())`` fails to give the (rows, targets) ``stored`` logits, and the likely cause.
+
+    ``otherwise`` is the cause that is left when the inputs and the network are both repeatable.
+    """
+    half = "16" in str(member.lineage.settings.get("precision")) or stored.itemsize == 2
+
+    def differ(first: Tensor, second: Tensor) -> bool:
+        first, second = first.float().cpu(), second.float().cpu()
+        ours, theirs = (logits.log_softmax(1).clamp(min=NEGLIGIBLE) for logits in (first, second))
+        limit = (HALF_TOLERANCE if half else TOLERANCE) * first[ours > NEGLIGIBLE].abs().max() + 1e-5
+        return first.shape != second.shape or not (ours - theirs).abs().max() <= limit
+
+    inputs = read()
+    try:
+        if not differ(stored, again := run(inputs)):
+            return None
+        if differ(again, run(inputs)):
+            cause = "It is random or keeps state in evaluation mode, as with F.dropout without `training`"
+        elif not same_tensors(inputs, read()):
+            cause = "The validation data changes each time that it is read, as under a random transform"
+        elif member.kind == "logits" and not differ(stored, again.softmax(1)):
+            cause = "The stored outputs are the softmax of the network's. Store its logits"
+        else:
+            cause = otherwise
+    except UncopyableError:
+        raise
+    except Exception as error:  # The user's own code runs here, and may raise anything.
+        return f"cannot be run ({type(error).__name__}: {str(error).rstrip('.')})."
+    return f"does not give the outputs that it stored. {cause}."
+
+
+def check_members(networks: Networks, names: Iterable[str], val: Any, unpack: Unpack | None) -> list[str]:
+    """Run members on the first rows of a validation loader or data module. Returns a sentence per fault."""
+    source = val if hasattr(val, "val_dataloader") else None
+    if source is not None:
+        source.prepare_data()
+        source.setup("fit")
+        val = source.val_dataloader()
+        val = val[0] if isinstance(val, list | tuple) else val
+    require_whole_pass([rows := planned_rows(val)], val, "check")
+    evidence, members = networks.society.evidence(list(names)), networks.society.members
+    if len(val.dataset) != len(evidence.labels):
+        raise LogifoldError(
+            f"check: `val` has {len(val.dataset):,} rows and the society's validation set has "
+            f"{len(evidence.labels):,}. Give the loader that the members were validated on."
+        )
+    assert rows is not None
+
+    def first_batches() -> list[Any]:
+        batches = []
+        for _, batch in zip(range(-(-ROWS // (val.batch_size or ROWS))), val, strict=False):
+            batch = copy_inputs(batch)
+            batches.append(
+                through_hooks(source, own_hooks(source), batch, networks.device) if source else batch
+            )
+        return batches
+
+    faults: dict[str, list[str]] = {}
+    with torch.random.fork_rng(devices=[]):
+        # Read twice, so that `mismatch` can tell data that is random.
+        readings = [first_batches(), first_batches()]
+        for member in (members[name] for name in evidence.atlas.charts if members[name].weights is not None):
+            inputs = [[member_inputs(member, batch, unpack) for batch in batches] for batches in readings]
+            stored = evidence.logits[member.name][rows[: sum(map(count_inputs, inputs[0]))]]
+            run = partial(networks.logits, member)
+            if fault := mismatch(member, stored, run, iter(inputs).__next__, _OTHER_INPUTS):
+                faults.setdefault(fault, []).append(member.name)
+    return [f"{'Each of ' * (len(own) > 1)}{listing(own)} {fault}" for fault, own in faults.items()]

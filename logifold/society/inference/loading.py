@@ -1,0 +1,211 @@
+"""Running stored members on new inputs, within a bounded memory."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logifold.errors import DamageError, LogifoldError, listing
+from logifold.files import fingerprint
+from logifold.models import build_network, build_transform
+from logifold.models.calling.state import weights_of
+from logifold.society.inference.running import Transform, in_precision, member_precision, run_member
+from logifold.society.member import CUSTOM, Member
+from logifold.society.membership import Membership
+from logifold.society.storage.tensors import contents
+
+Maker = nn.Module | Callable[[], nn.Module]
+#: Per run: its module or a function that makes one, paired with its transform if that could not be stored.
+Build = Mapping[str, Maker | tuple[Maker, Transform]]
+
+MEMORY_BUDGET = 2**30
+
+
+@dataclass
+class _Shell:
+    """One module that the members of one architecture take turns in."""
+
+    module: nn.Module
+    tensors: dict[str, Tensor]
+    loaded: dict[str, str] = field(default_factory=dict)
+
+
+class Networks:
+    """The networks of a society's members.
+
+    Args:
+        society: Whose members to run.
+        build: The networks that the society cannot rebuild from settings.
+        memory: Bytes of weights that may stay loaded between calls that ask to ``keep`` them.
+    """
+
+    def __init__(self, society: Membership, build: Build | None = None, memory: int = MEMORY_BUDGET) -> None:
+        pairs = {
+            run: item if isinstance(item, tuple) else (item, None) for run, item in (build or {}).items()
+        }
+        self.society, self.memory, self.device = society, memory, torch.device("cpu")
+        self.given = {run: maker for run, (maker, _) in pairs.items()}
+        self.transforms = society._transforms | {
+            run: pair[1] for run, pair in pairs.items() if pair[1] is not None
+        }
+        self._shells: dict[str, _Shell] = {}
+        self._kept: dict[str, Tensor] = {}
+        self._kept_bytes = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_shells": {}, "_kept": {}, "_kept_bytes": 0}
+
+    def to(self, device: torch.device) -> None:
+        """Run on this device from now on."""
+        if device != self.device:
+            self.device, self._shells, self._kept, self._kept_bytes = device, {}, {}, 0
+
+    def obstacle(self, member: Member) -> str | None:
+        """Why a member can never be run, if so. What the caller could supply raises an error instead."""
+        if member.weights is None:
+            return "it has outputs but no weights"
+        try:
+            self.society._store.tensors.verify(member.weights.values())
+        except DamageError as error:
+            return str(error)
+        self.transform(member)
+        self._require_fit(member, self._shell(member).tensors)
+        return None
+
+    def runnable(self, names: Iterable[str]) -> list[str]:
+        """The members that can be run, with a warning that names the others."""
+        members, able, unable = self.society.members, list[str](), dict[str, list[str]]()
+        for name in names:
+            obstacle = self.obstacle(members[name])
+            (able if obstacle is None else unable.setdefault(obstacle, [])).append(name)
+        reasons = "; ".join(f"{listing(group)}: {obstacle}" for obstacle, group in unable.items())
+        if unable and not able:
+            raise LogifoldError(
+                f"No member can be run on new inputs ({reasons}). Pass outputs to `society.vote`."
+            )
+        if unable:
+            warnings.warn(f"Some members cannot be run, and do not vote ({reasons}).", stacklevel=1)
+        return able
+
+    def transform(self, member: Member) -> Transform | None:
+        """The member's own preprocessing."""
+        if member.transform != CUSTOM:
+            return None if member.transform is None else build_transform(member.transform)  # type: ignore[arg-type]
+        if member.run not in self.transforms:
+            raise LogifoldError(
+                f"The member {member.name!r} has preprocessing of its own, which could not be stored. "
+                f"Pass build={{{member.run!r}: (module, transform)}}."
+            )
+        return self.transforms[member.run]
+
+    def copy(self, member: Member) -> nn.Module:
+        """A network of its own with the member's weights, on the CPU and in evaluation mode."""
+        network = self._make(member).cpu()
+        self._load(member, _Shell(network, weights_of(network)), keep=False)
+        return network
+
+    def module(self, member: Member) -> nn.Module:
+        """The module in which the member takes its turns. It may hold another member's weights."""
+        return self._shell(member).module
+
+    def logits(self, member: Member, batches: Iterable[Any], keep: bool = False) -> Tensor:
+        """Load a member once and run it on batches of raw inputs. Returns (rows, targets) on the device."""
+        return member.logits(self.outputs(member, batches, keep))
+
+    @torch.no_grad()
+    def outputs(self, member: Member, batches: Iterable[Any], keep: bool = False) -> Tensor:
+        """Like `logits`, but as the network gives them, unchecked."""
+        self._load(member, self._shell(member), keep)
+        return torch.cat(list(self._run(member, batches)))
+
+    def features(self, member: Member, head: str, batches: Iterable[Any], keep: bool = False) -> Tensor:
+        """The (rows, features) that the member's layer named ``head`` reads."""
+        caught: list[Tensor] = []
+        layer = self.module(member).get_submodule(head)
+        with layer.register_forward_pre_hook(lambda _, arguments: caught.append(arguments[0].clone())):
+            self.outputs(member, batches, keep)
+        return torch.cat(caught)
+
+    @torch.no_grad()
+    def head_outputs(self, member: Member, head: str, features: Tensor, keep: bool = False) -> Tensor:
+        """What that layer alone makes of (rows, features). No other weight is loaded."""
+        shell = self._shell(member)
+        self._load(member, shell, keep, f"{head}.")
+        with in_precision(member, self.device):
+            return shell.module.get_submodule(head)(features)
+
+    @torch.no_grad()
+    def ends_in(self, member: Member, head: str, inputs: Any) -> bool:
+        """Whether, on this batch, the member's outputs are what that layer gave in its only call."""
+        calls: list[tuple[Any, Tensor]] = []
+
+        def mark(_: nn.Module, given: Any, made: Tensor) -> Tensor:
+            # Values that no later step would leave alone, as a clamp or a ReLU might the real ones.
+            marked = torch.linspace(-99, 99, made.numel(), device=made.device).to(made).view_as(made)
+            calls.append((given, marked.clone()))
+            return marked
+
+        with self.module(member).get_submodule(head).register_forward_hook(mark):
+            (outputs,) = self._run(member, [inputs])
+        return len(calls) == 1 and len(calls[0][0]) == 1 and torch.equal(outputs, calls[0][1])
+
+    def _run(self, member: Member, batches: Iterable[Any]) -> Iterator[Tensor]:
+        module, transform = self.module(member), self.transform(member)
+        for inputs in batches:
+            with in_precision(member, self.device):
+                outputs = run_member(member, module, inputs, transform)
+            yield outputs.to(self.device)
+
+    def _make(self, member: Member) -> nn.Module:
+        if member.network is None:
+            raise LogifoldError(
+                f"The member {member.name!r} has outputs but no weights, so it cannot be run."
+            )
+        # Making a network draws random weights, which must not shift the caller's seeded stream.
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            return build_network(member.network, self.given).eval()
+
+    def _shell(self, member: Member) -> _Shell:
+        dtype = member_precision(member, self.device)[0]
+        if (key := fingerprint([member.network, str(dtype)])) not in self._shells:
+            with torch.inference_mode(False), in_precision(member, self.device):
+                module = self._make(member).to(self.device, dtype)
+            self._shells[key] = _Shell(module, weights_of(module))
+        return self._shells[key]
+
+    def _require_fit(self, member: Member, tensors: Mapping[str, Tensor]) -> None:
+        stored = member.weights or {}
+        if differing := sorted(stored.keys() ^ tensors.keys()):
+            raise LogifoldError(
+                f"The weights of {member.name!r} do not fit the module given for it: only one of them has "
+                f"{listing(differing, 4)}. In `build`, pass the kind of module that was harvested or added."
+            )
+
+    @torch.no_grad()
+    def _load(self, member: Member, shell: _Shell, keep: bool, prefix: str = "") -> None:
+        """Copy in only the tensors that differ, so a frozen body is read once for all its epochs."""
+        self._require_fit(member, shell.tensors)
+        stored = member.weights or {}
+        wanted = contents(stored).items()
+        changed = {
+            key: name for key, name in wanted if shell.loaded.get(key) != name and key.startswith(prefix)
+        }
+        read = self.society._store.tensors.get(
+            {key: stored[key] for key in changed if changed[key] not in self._kept}
+        )
+        for key, name in changed.items():
+            tensor, slot = read[key] if key in read else self._kept[name], shell.tensors[key]
+            if tensor.shape != slot.shape:
+                raise LogifoldError(
+                    f"The weights of {member.name!r} do not fit the module given for it: {key} is stored as "
+                    f"{tuple(tensor.shape)}, not {tuple(slot.shape)}. Correct its entry in `build`."
+                )
+            slot.copy_(tensor, non_blocking=slot.is_cuda)
+            shell.loaded[key] = name
+            # First come, first kept: members run in a cycle, where evicting the oldest would miss every time.
+            if keep and name not in self._kept and self._kept_bytes + slot.nbytes <= self.memory:
+                self._kept[name] = slot.clone()
+                self._kept_bytes += slot.nbytes

@@ -1,0 +1,163 @@
+"""The door of a society: all that other packages may ask of its folder."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from logifold.errors import DamageError, LogifoldError, listing
+from logifold.files import now
+from logifold.society.inference.running import Transform
+from logifold.society.member import Member
+from logifold.society.storage.store import Store
+from logifold.society.storage.validation import Validation
+from logifold.voting.evidence import Evidence
+from logifold.voting.outputs import LazyLogits
+from logifold.voting.targets import (
+    Atlas,
+    ClassName,
+    resolve_targets,
+)
+
+#: Who votes: the active members, a saved committee by its name, or a list of members' and runs' names.
+Committee = str | Sequence[str] | None
+
+
+class Membership:
+    """Who belongs to a society, and what is stored of them. `Society` adds joining, voting and checking.
+
+    Reading takes no lock and shows what is there now. Each change happens whole or not at all.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._store = path, Store(path)
+        # Preprocessing that cannot be stored, for as long as this object lives.
+        self._transforms: dict[str, Transform] = {}
+
+    @property
+    def classes(self) -> list[ClassName]:
+        """The class names, in the order of a `Vote`'s positions."""
+        return list(self._store.header["classes"])
+
+    @property
+    def members(self) -> dict[str, Member]:
+        """Every member by name, active or not, in the order of joining."""
+        return self._store.members()
+
+    @property
+    def active(self) -> list[str]:
+        """The members that vote unless a committee is named."""
+        inactive = set(self._store.read_note("committees").get("inactive", []))
+        return [name for name in self.members if name not in inactive]
+
+    @property
+    def committees(self) -> dict[str, list[str]]:
+        """The saved committees."""
+        return self._store.read_note("committees").get("committees", {})
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"Society({str(self.path)!r}, {len(self.classes)} classes, {len(self)} members)"
+
+    @property
+    def validation(self) -> Validation | None:
+        """The validation rows' labels, calibration marks and ids, once a member has joined."""
+        return self._store.validation
+
+    @property
+    def revision(self) -> object:
+        """Changes whenever the classes, the members or the committees do, and is cheap to ask."""
+        return self._store.state()
+
+    def evidence(self, committee: Committee = None) -> Evidence:
+        """The members' validation logits, read from disk as they are needed. Damaged ones are left out."""
+        with self.snapshot() as hold:
+            validation, classes, members = self._store.validation, tuple(self.classes), self.members
+            if validation is None:
+                raise LogifoldError(
+                    f"The society at {self.path} has no member yet. Harvest or add one first."
+                )
+            names = self.select(committee)
+        charts = {}
+        for name in names:
+            try:
+                self._store.tensors.verify([self._store.logits_reference(members[name])])
+                charts[name] = resolve_targets(classes, members[name].targets, name)
+            except DamageError as error:
+                warnings.warn(f"The member {name!r} is left out: {error}", stacklevel=1)
+
+        # The evidence keeps the hold, so it stays whole when members leave.
+        def read(name: str, rows: slice, _hold: object = hold) -> Tensor:
+            return self._store.logits(members[name])[rows]
+
+        logits = LazyLogits(charts, len(validation.labels), read)
+        trained = self._trained(members[name] for name in charts)
+        return Evidence(Atlas(classes, charts), logits, validation.labels, validation.calibration, trained)
+
+    def select(self, committee: Committee = None) -> list[str]:
+        """The members that a committee stands for. In a list, a run's name stands for all its members."""
+        if committee is None:
+            return self.active
+        members = self.members
+        if isinstance(committee, str) and committee in self.committees:
+            return [name for name in members if name in self.committees[committee]]
+        names = {committee} if isinstance(committee, str) else set(committee)
+        runs = names - set(members)
+        known = dict.fromkeys(member.run for member in members.values())
+        if unknown := runs - set(known):
+            raise LogifoldError(
+                f"The society has no committee, member or run named {listing(sorted(unknown))}. "
+                f"It has {listing([*self.committees, *known])}."
+            )
+        return [name for name, member in members.items() if name in names or member.run in runs]
+
+    def weights(self, member: Member) -> dict[str, Tensor]:
+        """A member's state dict, which is empty if it has only outputs."""
+        return self._store.tensors.get(member.weights or {})
+
+    def is_whole(self, member: Member) -> bool:
+        """Whether a member's outputs and weights are on the disk as they were written."""
+        return self._store.tensors.intact(member.references())
+
+    def snapshot(self, weights: bool = False) -> AbstractContextManager[object]:
+        """Inside this context the members are those of one moment, whoever joins or leaves.
+
+        Their outputs, and if asked their weights, stay readable for as long as the context's value is kept.
+        """
+        return self._store.snapshot(weights)
+
+    @contextmanager
+    def files(self) -> Iterator[list[Path]]:
+        """The files that make a whole copy. Writers wait until the context ends."""
+        with ExitStack() as stack:
+            # A read-only folder has no writer, and takes no lock.
+            with suppress(LogifoldError):
+                stack.enter_context(self._store.writing())
+            yield [*self.path.rglob("[!.]*.json"), *self.path.glob("tensors/[!.]*.safetensors")]
+
+    def read_note(self, name: str) -> dict[str, Any]:
+        """Plain data that is kept with the society under a name; empty if none was written."""
+        return self._store.read_note(name)
+
+    def edit_note(self, name: str) -> AbstractContextManager[dict[str, Any]]:
+        """A context that gives the note, and saves what is changed in it. Other writers wait."""
+        return self._store.editing(name)
+
+    def record_event(self, sentence: str) -> None:
+        """Add a sentence to the society's story. A member's joining needs none, since its record says it."""
+        after = max((member.number for member in self.members.values()), default=0)
+        with self._store.editing("story") as story:
+            story.setdefault("events", []).append({"time": now(), "after": after, "text": sentence})
+
+    def _trained(self, members: Iterable[Member]) -> frozenset[str]:
+        """The names of those that are known to have learnt from validation rows."""
+        note = self.read_note("trained")
+        return frozenset(member.name for member in members if (member.run_id or member.name) in note)

@@ -1,8 +1,0 @@
-"""Pools: charts' saved outputs and their labels, read as people save them."""
-
-from logifold.society.pools.labels import read_labels
-from logifold.society.pools.outputs import read_outputs
-from logifold.society.pools.pool import Pool, read_pool
-from logifold.society.pools.rows import order_by_id
-
-__all__ = ["Pool", "order_by_id", "read_labels", "read_outputs", "read_pool"]

@@ -1,0 +1,378 @@
+"""The society's folder, format 1. docs/format.md describes it."""
+
+import os
+import re
+import threading
+import uuid
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from torch import Tensor
+
+from logifold.errors import DamageError, LogifoldError
+from logifold.files import (
+    STAGED,
+    Transaction,
+    digest,
+    now,
+    read_document,
+    read_unchecked,
+    stamp,
+    tensor_digest,
+    transaction,
+)
+from logifold.limits import MAX_CHARTS
+from logifold.society.member import CUSTOM, Member
+from logifold.society.storage.tensors import Hold, TensorStore, by_pack, contents
+from logifold.society.storage.validation import Validation, first_marks
+from logifold.voting.targets import ClassName
+
+FORMAT = 1
+
+#: The members in the order of joining, and the records that cannot be read.
+Scan = tuple[dict[str, Member], dict[Path, DamageError]]
+
+
+class Store:
+    """Reads and writes the folder. Reading takes no lock, writes nothing, and shows what is there now."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.header_path = path / "society.json"
+        self.tensors = TensorStore(path / "tensors")
+        self.roster_path = self._named("notes", "roster")
+        self._documents: dict[Path, tuple[object, Any]] = {}
+        self._packs: dict[str, set[str]] = {}
+        self._known: tuple[object, Scan] = None, ({}, {})
+        self._thread = threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.path,)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A checkpoint may hold a store that was pickled with its caches."""
+        vars(self).update(vars(Store(state["path"])))
+
+    @contextmanager
+    def writing(self) -> Iterator[Transaction]:
+        """Hold the writers' lock, and put the staged files in place at the end. Not reentrant."""
+        with self._locked(), transaction(self.path) as files:
+            yield files
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.path / ".lock"):
+                for leftover in self.path.glob(f"{STAGED}*"):
+                    leftover.unlink()
+                    # A killed writer may have put a record in place, and not the roster.
+                    self._known = None, ({}, {})
+                yield
+        except OSError as error:
+            raise LogifoldError(
+                f"Cannot write to the society {self.path}: {error.strerror or error}. It is as it was; "
+                "free some space, or copy it to a folder that you can write to."
+            ) from error
+
+    def create(self, classes: Sequence[ClassName], calibration: float, seed: int) -> None:
+        """Start a society, unless another process just has."""
+        with self.writing() as files:
+            if self.header_path.exists():
+                return
+            if (self.path / "members").exists():
+                raise DamageError(f"{self.header_path} is missing. Restore it from a copy.")
+            header = {"classes": list(classes), "calibration": calibration, "seed": seed, "validation": None}
+            self._stage_roster(files, set())
+            files.write_document(
+                self.header_path, {"format": FORMAT, **header, "notes": [self.roster_path.name]}
+            )
+
+    def _cached(self, path: Path, read: Any) -> Any:
+        current = stamp(path)
+        if (entry := self._documents.get(path)) is None or entry[0] != current:
+            entry = self._documents[path] = current, read(path)
+        return entry[1]
+
+    @property
+    def header(self) -> dict[str, Any]:
+        """The classes, the calibration settings, the key of the validation set and the notes' files."""
+
+        def read(path: Path) -> dict[str, Any]:
+            version = read_unchecked(path).get("format")
+            if isinstance(version, int) and version > FORMAT:
+                raise LogifoldError(
+                    f"{path} is in the newer format {version}, and this release reads format {FORMAT}. "
+                    "Upgrade logifold."
+                )
+            return read_document(path)
+
+        return self._cached(self.header_path, read)
+
+    @property
+    def validation(self) -> Validation | None:
+        """The validation set, once a member has joined."""
+
+        def read(path: Path) -> Validation:
+            content = read_document(path)
+            return Validation(**self.tensors.get(content["tensors"]), sample_ids=content["sample_ids"])
+
+        key = self.header["validation"]
+        return None if key is None else self._cached(self._named("validation", key), read)
+
+    def stage_validation(self, files: Transaction, validation: Validation, **header: Any) -> None:
+        """Record a validation set. The header, staged last, is what makes it the current one."""
+        tensors = self.tensors.put(
+            files, {"labels": validation.labels, "calibration": validation.calibration}
+        )
+        content = {"tensors": tensors, "sample_ids": validation.sample_ids}
+        files.write_document(self._named("validation", validation.key), content)
+        files.write_document(self.header_path, {**self.header, **header, "validation": validation.key})
+
+    def _named(self, folder: str, name: str) -> Path:
+        """A file for any name: a harmless hint of it, and its digest."""
+        hint = re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")[:40]
+        return self.path / folder / f"{hint or 'x'}-{digest(name.encode())[:12]}.json"
+
+    def member_path(self, name: str) -> Path:
+        """Where a member's record is."""
+        return self._named("members", name)
+
+    def _record(self, path: Path) -> Member:
+        member = Member.from_document(read_document(path))
+        self._packs[member.name] = set(by_pack(member.references()))
+        self.tensors.seen |= {ref.rpartition("/")[2]: ref for ref in (member.weights or {}).values()}
+        return member
+
+    def scan(self) -> Scan:
+        """Look at every record, or inside `snapshot` give what that saw."""
+        return getattr(self._thread, "scan", None) or self._scan()
+
+    def _scan(self) -> Scan:
+        members, damaged, expected = [], {}, self.roster()
+        for path in (self.path / "members").glob("[a-z0-9]*.json"):
+            try:
+                members.append(self._cached(path, self._record))
+            except DamageError as error:
+                # It left after the folder was listed, perhaps for a better epoch that the list lacks.
+                if not os.path.lexists(path):
+                    return self._scan()
+                damaged[path] = error
+        # The roster is read before and after, since a member may join or leave in between.
+        for name in (expected - {member.name for member in members}) & self.roster():
+            path = self.member_path(name)
+            cause = damaged.get(path, f"{path} is missing. Restore it from a copy.")
+            damaged[path] = DamageError(f"The record of {name!r}: {cause}")
+        members.sort(key=lambda member: (member.number, member.name))
+        return {member.name: member for member in members}, damaged
+
+    @contextmanager
+    def snapshot(self, weights: bool = False) -> Iterator[Hold]:
+        """Inside, this thread sees the members of one moment, whoever joins or leaves.
+
+        Their outputs, and if asked their weights, stay readable for as long as the result is kept.
+        """
+        outer = getattr(self._thread, "scan", None)
+        while True:
+            scan = self.scan()
+            needs = {name: m.references() if weights else m.outputs.values() for name, m in scan[0].items()}
+            hold = self.tensors.hold(reference for own in needs.values() for reference in own)
+            # A record goes before its packs, so one that is still there has truly lost them.
+            short = (name for name, own in needs.items() if not by_pack(own).keys() <= hold.keys())
+            if outer or all(self.member_path(name).exists() for name in short):
+                break
+        self._thread.scan = scan
+        try:
+            yield hold
+        finally:
+            self._thread.scan = outer
+
+    def known(self) -> Scan:
+        """A writer's `scan`, repeated only after another has written, so it may overlook new damage."""
+        with self._locked():
+            return self._current()
+
+    def _current(self) -> Scan:
+        if (mark := self._mark()) is None or mark != self._known[0]:
+            self._known = mark, self._scan()
+        return self._known[1]
+
+    def _mark(self) -> object:
+        # The roster's bytes, since file times are too coarse to tell one change from the next.
+        with suppress(OSError):
+            return self.roster_path.read_bytes(), stamp(self.path / "members"), stamp(self.header_path)
+        return None
+
+    def roster(self) -> set[str]:
+        """The names that should have a record, so that a lost one is missed. The records are the truth."""
+        try:
+            return set(read_document(self.roster_path)["names"])
+        except DamageError:
+            return set()
+
+    def _stage_roster(self, files: Transaction, names: set[str]) -> None:
+        files.write_document(self.roster_path, {"names": sorted(names), "change": uuid.uuid4().hex})
+
+    def members(self) -> dict[str, Member]:
+        """The members whose records can be read, with a warning for each other one."""
+        members, damaged = self.scan()
+        for error in damaged.values():
+            warnings.warn(f"A member is left out. {error}", stacklevel=1)
+        return dict(members)
+
+    def state(self) -> object:
+        """Changes whenever the classes, the members or the committees do, and is cheap to ask."""
+        folder = self.path / "members"
+        records = {entry.name: entry.inode() for entry in os.scandir(folder)} if folder.exists() else {}
+        return records, stamp(folder), stamp(self.header_path), stamp(self._named("notes", "committees"))
+
+    def logits(self, member: Member) -> Tensor:
+        """A member's validation logits, (rows, targets)."""
+        return self.tensors.get({"logits": self.logits_reference(member)})["logits"]
+
+    def logits_reference(self, member: Member) -> str:
+        """Where its logits on the current validation set are."""
+        if (key := self.header["validation"]) not in member.outputs:
+            raise DamageError(f"{self.member_path(member.name)} belongs to another validation set.")
+        return member.outputs[key]
+
+    def join(
+        self,
+        member: Member,
+        logits: Tensor,
+        labels: Tensor,
+        sample_ids: list[str] | None,
+        weights: Mapping[str, Tensor] | None,
+    ) -> Member:
+        """Store a member whole. The same one again changes nothing, and another under its name is refused."""
+        with self._locked():
+            (members, damaged), path = self._current(), self.member_path(member.name)
+            with transaction(self.path) as files:
+                validation = self._line_up(files, labels, sample_ids, member, logits)
+                if path.exists():
+                    members, damaged = self._scan()
+                if path.exists() and (old := members.get(member.name)) is not None:
+                    if not self.is_same(old, member, logits, weights):
+                        raise LogifoldError(
+                            f"The society already has a different member named {old.name!r}, and nothing is "
+                            "overwritten. Choose another name, or remove that member first."
+                        )
+                    # If its files have been damaged, writing it again mends them.
+                    if self.tensors.intact(old.references()):
+                        return old
+                elif len(members) >= MAX_CHARTS:
+                    raise LogifoldError(
+                        f"{self.path} has the limit of {MAX_CHARTS:,} members. Remove some first."
+                    )
+                member = replace(
+                    member,
+                    outputs=self.tensors.put(files, {validation.key: logits}),
+                    weights=None if weights is None else self.tensors.put(files, weights, share=True),
+                    number=1 + max((other.number for other in members.values()), default=0),
+                    joined=now(),
+                )
+                files.write_document(path, member.to_document())
+                self._stage_roster(files, {*self._expected(members, damaged), member.name})
+            self._list_notes()
+            if not damaged and member.name not in members:
+                self._known = self._mark(), ({**members, member.name: self._cached(path, self._record)}, {})
+            return member
+
+    def _expected(self, members: Iterable[str], damaged: Mapping[Path, DamageError]) -> set[str]:
+        return {*members, *(self.roster() if damaged else ())}
+
+    def _line_up(
+        self, files: Transaction, labels: Tensor, sample_ids: list[str] | None, member: Member, logits: Tensor
+    ) -> Validation:
+        validation = self.validation
+        if validation is None:
+            calibration = first_marks(self.header, member, logits, labels)
+        else:
+            validation.require_same(labels, sample_ids, member.name)
+            if sample_ids is None or validation.sample_ids is not None:
+                return validation
+            calibration = validation.calibration
+        validation = Validation(labels, calibration, sample_ids)
+        self.stage_validation(files, validation)
+        return validation
+
+    def is_same(self, old: Member, new: Member, logits: Tensor, weights: Mapping[str, Tensor] | None) -> bool:
+        """Whether a newcomer, with these (rows, targets) logits and weights, is the stored member again."""
+        # Equal weights are the same member even if another device rounds their outputs differently.
+        if weights is None or old.weights is None:
+            same = self.logits_reference(old).endswith(tensor_digest(logits))
+        else:
+            same = contents(old.weights) == {key: tensor_digest(tensor) for key, tensor in weights.items()}
+            same = same and (old.transform != CUSTOM or self._close(old, logits))
+        return same and all(
+            getattr(old, key) == getattr(new, key) for key in ("targets", "transform", "merge", "kind")
+        )
+
+    def _close(self, member: Member, logits: Tensor) -> bool:
+        return self.logits(member).float().allclose(logits.float(), rtol=0.02, atol=0.02)
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Delete members, and the packs that no other member uses."""
+        with self._locked():
+            names, (members, damaged) = set(names), self._current()
+            staying = self._expected(members, damaged) - names
+
+            def write_roster() -> bool:
+                with suppress(OSError):
+                    with transaction(self.path) as files:
+                        self._stage_roster(files, staying)
+                    return True
+                return False
+
+            # Removing must work on a full disk, where the roster can be rewritten only afterwards.
+            if not (written := write_roster()):
+                self.roster_path.unlink(missing_ok=True)
+            for path in (paths := set(map(self.member_path, names))):
+                path.unlink(missing_ok=True)
+                self._documents.pop(path, None)
+            members = {name: member for name, member in members.items() if name not in names}
+            damaged = {path: error for path, error in damaged.items() if path not in paths}
+            # A damaged record might yet be restored, and there is no telling which packs it names.
+            if not damaged and self.header["validation"] is not None:
+                own = read_document(self._named("validation", self.header["validation"]))["tensors"].values()
+                self.tensors.keep_only(set(by_pack(own)).union(*(self._packs[name] for name in members)))
+            if written or write_roster():
+                self._known = self._mark(), (members, damaged)
+
+    def read_note(self, name: str, strict: bool = False) -> dict[str, Any]:
+        """One of the small documents beside the members, such as the committees; empty if never written.
+
+        A lost one is empty too, with a warning, unless ``strict`` makes that an error.
+        """
+        path = self._named("notes", name)
+        listed = path.name in self.header.get("notes", ())
+        if path.exists() or (listed and strict):
+            return read_document(path)
+        if listed:
+            warnings.warn(f"{path} is missing, and is taken as empty. Restore it from a copy.", stacklevel=1)
+        return {}
+
+    @contextmanager
+    def editing(self, name: str) -> Iterator[dict[str, Any]]:
+        """Change a note in place, under the writers' lock."""
+        with self._locked():
+            with transaction(self.path) as files:
+                note = self.read_note(name)
+                yield note
+                files.write_document(self._named("notes", name), note)
+            self._list_notes()
+
+    def notes(self) -> set[str]:
+        """The notes' files, both those that are there and those that should be."""
+        return {*self.header.get("notes", ()), *(p.name for p in self.path.glob("notes/[a-z0-9]*.json"))}
+
+    def _list_notes(self) -> None:
+        """Name new notes in the header, so that a lost one is missed. On a full disk the next writer does."""
+        if (notes := sorted(self.notes())) != self.header.get("notes"):
+            with suppress(OSError), transaction(self.path) as files:
+                files.write_document(self.header_path, {**self.header, "notes": notes})

@@ -1,0 +1,60 @@
+"""A society's one validation set."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from logifold.errors import LogifoldError
+from logifold.files import fingerprint, tensor_digest
+from logifold.society.member import Member
+from logifold.voting.evidence import mark_calibration
+from logifold.voting.promise.copies import find_originals
+from logifold.voting.targets import resolve_targets
+
+
+def first_marks(header: dict[str, Any], member: Member, logits: Tensor, labels: Tensor) -> Tensor:
+    """A new society's (rows,) calibration mask. Copies, as its first member shows them, share one mark."""
+    classes = header["classes"]
+    chart = logits, resolve_targets(classes, member.targets, member.name)
+    marks = mark_calibration(len(labels), header["calibration"], header["seed"])
+    return marks[find_originals([chart], labels, len(classes))]
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The rows that every member answers.
+
+    Attributes:
+        labels: (rows,) class positions.
+        calibration: (rows,) mask of the rows that choose nothing.
+        sample_ids: One per row, where the data has them.
+    """
+
+    labels: Tensor
+    calibration: Tensor
+    sample_ids: list[str] | None
+
+    @cached_property
+    def key(self) -> str:
+        """What members file their logits under."""
+        return fingerprint([tensor_digest(self.labels), tensor_digest(self.calibration)])
+
+    def require_same(self, labels: Tensor, sample_ids: list[str] | None, chart: str) -> None:
+        """Refuse a chart that was validated on other rows, or in another order."""
+        if len(labels) != len(self.labels):
+            fault = f"it has {len(labels):,} rows and the society's has {len(self.labels):,}"
+        elif (differing := (labels != self.labels).nonzero()).numel():
+            fault = f"their labels differ, first at row {int(differing[0])}"
+        elif sample_ids is not None and self.sample_ids is not None and sample_ids != self.sample_ids:
+            theirs, ours = next(
+                pair for pair in zip(sample_ids, self.sample_ids, strict=True) if len(set(pair)) > 1
+            )
+            fault = f"it has the sample {theirs!r} where the society's has {ours!r}"
+        else:
+            return
+        raise LogifoldError(
+            f"The validation set of chart {chart!r} does not line up with the society's: {fault}. "
+            "Every member must answer the same rows in the same order, those of classes it does not know too."
+        )

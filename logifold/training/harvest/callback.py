@@ -1,0 +1,371 @@
+"""The callback that adds every epoch of a training run to a society."""
+
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+
+from logifold.errors import LogifoldError
+from logifold.models.calling.batches import Unpack, labelled
+from logifold.models.calling.call import call_network, find_outputs
+from logifold.models.calling.copying import UncopyableError, bare_network
+from logifold.models.calling.state import weights_of
+from logifold.society.admission.epochs import claim_label, offer
+from logifold.society.admission.joining import Answers, network_settings
+from logifold.society.admission.keep import Keep
+from logifold.society.inference.checking import member_inputs, mismatch
+from logifold.society.inference.loading import Networks
+from logifold.society.inference.running import in_precision, precision_settings, run_member
+from logifold.society.member import Lineage, Member, check_name
+from logifold.society.rows.loaders import first_of_each, label_reader, own_classes, planned_rows, sample_ids
+from logifold.society.rows.premises import check_run
+from logifold.society.society import Society
+from logifold.training.chart import Chart
+from logifold.training.harvest.growth import Growth
+from logifold.training.harvest.preview import preview, read_twice
+from logifold.training.harvest.validating import (
+    LastPass,
+    ends_with_average,
+    require_validation,
+    validate_now,
+    validation_is_due,
+    whole_loader,
+)
+from logifold.training.ranks import from_every_rank, from_rank_zero, on_rank_zero
+from logifold.voting.outputs import check_kind
+from logifold.voting.promise.row_checks import require_home_rows
+from logifold.voting.targets import ClassName, NamedTargets, name_targets, resolve_targets
+
+_NOT_FORWARD = (
+    "The outputs in validation_step differ when the module is called on the same inputs, so that step does "
+    "more than `forward`. Move the rest into `forward` or a batch hook, or give `build` a module that does it"
+)
+_NOT_STORED = (
+    "A copy of the module with the stored weights computes something else, so it relies on state outside its "
+    "state dict, or validation_step does more than `forward`. Keep such state in buffers"
+)
+
+
+class Harvest(Callback):
+    """Adds a member, with its weights and validation logits, after every validation pass of a fit.
+
+    Args:
+        society: A society, or its folder. A new one takes the classes of the `Chart` or of the data set.
+        name: The run's name. Its members are ``name/epoch-000`` and so on.
+        targets: Per output, a class or a list of classes. The default is the `Chart`'s, or the classes.
+        outputs: Where the logits are. By default under ``logits`` in what ``validation_step`` returns, else
+            the module is called on the inputs. A string names another key, or a submodule. A function
+            picks them out of what ``validation_step`` returns.
+        unpack: Gives a batch's ``(inputs, labels)``. The default takes a pair, or a dict with ``labels``.
+        keep: A count of best epochs, a least accuracy, or a dict with any of ``best``, ``every``, ``above``.
+        weights: Whether to store the weights as well as the outputs.
+        kind: What the outputs are: ``logits``, ``probs`` or ``log-probs``.
+        classes: For a new society, if the data set lists none.
+    """
+
+    def __init__(
+        self,
+        society: Society | str | PathLike[str],
+        name: str = "chart",
+        targets: NamedTargets | None = None,
+        outputs: str | Callable[[Any], Tensor] | None = None,
+        unpack: Unpack | None = None,
+        keep: int | float | dict[str, Any] | None = None,
+        weights: bool = True,
+        *,
+        kind: str = "logits",
+        classes: Iterable[ClassName] | None = None,
+    ) -> None:
+        if classes is not None:
+            opened = Society(society.path if isinstance(society, Society) else society, classes)
+            society = society if isinstance(society, Society) else opened
+        self._source, self.name, self.targets = society, check_name(name, "run"), targets
+        self.outputs, self.unpack, self.keep, self.weights = outputs, unpack, Keep.parse(keep), weights
+        self._who = f"Harvest {name!r}"
+        self.kind = check_kind(kind, self._who)
+        if isinstance(society, Society):
+            resolve_targets(society.classes, targets, name)
+        self.run_id: str | None = None
+        self._lineage = Lineage("harvest")
+        self._planned_run_id: str | None = None
+        # The validation pass that is about to happen, as (epoch, step, whether it ends the epoch).
+        self._due: list[int] | None = None
+        self._seconds = 0.0
+        self._template: Member | None = None
+        self._pass: list[tuple[Tensor, Tensor]] = []
+        self._snapshot: dict[str, Tensor] | None = None
+        self._buffers: dict[str, Tensor] = {}
+        self._growth = Growth()
+
+    @cached_property
+    def society(self) -> Society:
+        """Where the members go."""
+        return self._source if isinstance(self._source, Society) else Society(self._source)
+
+    def _as(self, run_id: str, lineage: Lineage) -> "Harvest":
+        """Fix the run's id and lineage. With a fixed id, a run started again continues its own members."""
+        self._planned_run_id, self._lineage = run_id, lineage
+        return self
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(name=self.name)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"run_id": self.run_id, "due": self._due, "seconds": self._seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.run_id, self._due, self._seconds = state_dict["run_id"], state_dict["due"], state_dict["seconds"]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._template, self._rehearsed, self._checked = None, False, False
+        # The position of the latest training step, until a validation pass has followed it.
+        self._unseen: list[int] | None = None
+        self._latest: list[int] | None = None
+        self._suffix = ""
+        # A checkpoint's state is restored after this, so only a fresh fit starts a fresh run.
+        if stage == "fit" and trainer.global_step == 0:
+            self.run_id, self._due, self._seconds = self._planned_run_id, None, 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            warnings.warn(f"{self._who} saves nothing under fast_dev_run.", stacklevel=1)
+            return
+        self._prepare(trainer, pl_module)
+        self.run_id = trainer.strategy.broadcast(self.run_id or uuid.uuid4().hex)
+        loaders = trainer.train_dataloader, whole_loader(trainer, self._who)
+        on_rank_zero(trainer, lambda: check_run(self.society, self.name, str(self.run_id), *loaders))
+        self._label = on_rank_zero(trainer, lambda: claim_label(self.society, self.name, str(self.run_id)))
+        self._clock = time.monotonic()
+        if self._due is not None:
+            validate_now(trainer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._unseen = self._latest = self._position(trainer)
+        self._due = self._latest if validation_is_due(trainer, batch_idx) else None
+
+    def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        if self._template is not None and self._latest and (self._unseen or ends_with_average(trainer)):
+            self._due, self._suffix = self._latest, "-swa" if ends_with_average(trainer) else ""
+            trainer.callbacks.append(LastPass(self))
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pass = []
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        harvesting = self._template is not None and not trainer.sanity_checking
+        if harvesting and self.weights and trainer.world_size > 1 and not self._pass and not dataloader_idx:
+            # Rank 0's statistics are stored, and DDP hands them round only under automatic optimization.
+            stored = pl_module.state_dict().keys()
+            buffers = {key: buffer for key, buffer in pl_module.named_buffers() if key in stored}
+            self._buffers = from_rank_zero(trainer, buffers)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if trainer.sanity_checking and batch_idx == dataloader_idx == 0:
+            self._prepare(trainer, pl_module)
+        if self._template is None or dataloader_idx or (trainer.sanity_checking and batch_idx):
+            return
+        inputs, labels = labelled(batch, self.unpack)
+        # A copy, since a compiled module may give its next outputs in the same memory.
+        logits = self._logits(trainer, pl_module, outputs, inputs).detach().clone()
+        if not self._rehearsed and batch_idx == 0:
+            self._rehearse(trainer, pl_module, logits)
+        if trainer.sanity_checking:
+            return
+        if not self._pass and self.weights and trainer.is_global_zero:
+            # Taken now, since a callback that averages weights swaps them back when the pass ends.
+            weights = weights_of(self._network(pl_module))
+            self._snapshot = {key: tensor.to("cpu", copy=True) for key, tensor in weights.items()}
+        self._pass.append((logits, self._reader(labels)))
+        if batch_idx + 1 == trainer.num_val_batches[0]:
+            while self._buffers:
+                key, own = self._buffers.popitem()
+                pl_module.get_buffer(key).copy_(own)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._template is None or trainer.sanity_checking or not self._pass:
+            return
+        loader = whole_loader(trainer, self._who)
+        logits, labels = (torch.cat(parts).cpu() for parts in zip(*self._pass, strict=True))
+        position, first = self._due or self._position(trainer), self._pass[0][0]
+        self._due, self._unseen, self._pass = None, None, []
+        self._seconds += time.monotonic() - self._clock
+        shares = from_every_rank(trainer, (torch.tensor(planned_rows(loader)), logits, labels))
+        on_rank_zero(trainer, lambda: self._save(trainer, position, shares, first))
+        self._snapshot, self._clock = None, time.monotonic()
+
+    def _position(self, trainer: Trainer) -> list[int]:
+        return [trainer.current_epoch, trainer.global_step, trainer.is_last_batch]
+
+    def _prepare(self, trainer: Trainer, module: LightningModule) -> None:
+        """Make every check that needs no training."""
+        if self._template is not None:
+            return
+        require_validation(trainer, self._who)
+        if self.weights and isinstance(
+            trainer.strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy
+        ):
+            raise LogifoldError(f"{self._who} cannot store sharded weights. Use DDP, or pass weights=False.")
+        loader, chart = whole_loader(trainer, self._who), module if isinstance(module, Chart) else None
+        classes = on_rank_zero(
+            trainer, lambda: self._open(chart.classes if chart else own_classes(loader.dataset))
+        )
+        if not isinstance(self._source, Society):
+            # A rank with a disk of its own gets an empty folder there.
+            self.society = Society(self._source, classes)
+        self._reader, self._ids = label_reader(classes, loader), sample_ids(loader.dataset)
+        if chart is not None:
+            self.unpack = self.unpack or chart.unpack
+        # A module trained on the data set's labels has its outputs in the data set's order.
+        targets = (
+            self.targets if self.targets is not None else chart.targets if chart else self._reader.order()
+        )
+        positions = resolve_targets(classes, targets, self.name)
+        seen = preview(trainer, module, loader, self._reader, self.unpack, self._who)
+        require_home_rows(self.name, positions, seen.labels, len(classes))
+        on_rank_zero(trainer, lambda: self._require_same_rows(seen.labels))
+        settings: dict[str, Any] = precision_settings(trainer.precision, trainer.strategy.root_device)
+        settings |= {"datamodule": seen.datamodule} if seen.datamodule else {}
+        network = bare_network(module, bool(seen.hooks))
+        self._template = Member(
+            self.name,
+            run=self.name,
+            targets=name_targets(classes, positions),
+            kind=self.kind,
+            lineage=replace(self._lineage, settings=settings | self._lineage.settings),
+            network=network_settings(network, self.name, seen.hooks) if self.weights else None,
+            place=self.outputs if isinstance(self.outputs, str) else None,
+        )
+        # Read now, since a loader with persistent workers cannot be read twice at once.
+        self._readings = read_twice(trainer, loader) if self.weights else []
+
+    def _open(self, listed: list[Any] | None) -> list[ClassName]:
+        """The society's classes. A new society takes those listed."""
+        if isinstance(self._source, Society) or (Path(self._source).expanduser() / "society.json").exists():
+            return self.society.classes
+        if listed is None:
+            raise LogifoldError(
+                f"{self._who}: there is no society at {self._source}, and the data set lists no classes. "
+                "Pass classes=[...] to create one."
+            )
+        return Society(self._source, listed).classes
+
+    def _require_same_rows(self, labels: Tensor) -> None:
+        if (validation := self.society.validation) is not None:
+            validation.require_same(labels, self._ids, self.name)
+
+    def _network(self, module: LightningModule) -> torch.nn.Module:
+        assert self._template is not None
+        return bare_network(module, "hooks" in (self._template.network or {}))
+
+    def _logits(self, trainer: Trainer, module: LightningModule, returned: Any, inputs: Any) -> Tensor:
+        if callable(self.outputs):
+            return self.outputs(returned)
+        found = find_outputs(returned, self.outputs)
+        if found is not None:
+            return found
+        if type(module).forward is LightningModule.forward:
+            raise LogifoldError(
+                f"{self._who} cannot find the logits. Return {{'logits': logits}} from validation_step, "
+                "or give the module a forward method."
+            )
+        with trainer.precision_plugin.forward_context():
+            return call_network(module, inputs, self.outputs)
+
+    def _rehearse(self, trainer: Trainer, module: LightningModule, outputs: Tensor) -> None:
+        """On the first batch, stop at outputs of the wrong width, and see that ``forward`` repeats them."""
+        member, self._rehearsed = self._template, True
+        assert member is not None
+        if trainer.sanity_checking:
+            member.logits(outputs.nan_to_num())
+
+        def run(inputs: Any) -> Tensor:
+            with in_precision(member, module.device):
+                return member.logits(run_member(member, self._network(module), inputs))
+
+        self._checked = self._warn_of_mismatch(member, outputs, run, _NOT_FORWARD)
+
+    def _warn_of_mismatch(
+        self, member: Member, outputs: Tensor, run: Callable[[Any], Tensor], cause: str
+    ) -> bool:
+        """Whether running the member on the first batch fails to give these outputs."""
+        if not self._readings or not outputs.isfinite().all():
+            return False
+        inputs = (member_inputs(member, batch, self.unpack) for batch in self._readings)
+        with isolate_rng():
+            fault = mismatch(member, member.logits(outputs), run, inputs.__next__, cause)
+        if fault:
+            warnings.warn(f"{self._who}: when it is run later, {member.name!r} {fault}", stacklevel=1)
+        return bool(fault)
+
+    def _check(self, module: LightningModule, member: Member, outputs: Tensor) -> None:
+        """Run the first stored member as a `LogifoldModule` will, given the module in `build`."""
+        networks = Networks(self.society, {self.name: module})
+        networks.to(module.device)
+        # Such a module is given in `build` as a function, which is not at hand here.
+        with suppress(UncopyableError):
+            self._warn_of_mismatch(
+                member, outputs, lambda inputs: networks.logits(member, [inputs]), _NOT_STORED
+            )
+
+    def _save(
+        self,
+        trainer: Trainer,
+        position: list[int],
+        shares: list[tuple[Tensor, Tensor, Tensor]],
+        first: Tensor,
+    ) -> None:
+        assert self._template is not None
+        epoch, step, ends_epoch = position
+        name = f"{self._label}/epoch-{epoch:03d}" + ("" if ends_epoch else f"-step-{step}") + self._suffix
+        rows, logits, labels = map(torch.cat, zip(*shares, strict=True))
+        if len(logits) != len(rows) or logits.isnan().any() or logits.isposinf().any():
+            if name not in self.society.members:
+                fault = (
+                    "its outputs hold NaN or infinity" if len(logits) == len(rows) else "its pass was partial"
+                )
+                warnings.warn(f"{self._who} skips {name!r}: {fault}.", stacklevel=1)
+            return
+        cost = {"seconds": round(self._seconds, 3), "epochs": epoch + 1}
+        lineage = replace(self._template.lineage, cost=cost)
+        member = replace(
+            self._template, name=name, run_id=self.run_id, epoch=epoch, step=step, lineage=lineage
+        )
+        order = first_of_each(rows)
+        joined = offer(
+            self.society, member, Answers(logits[order], labels[order], self._ids), self._snapshot, self.keep
+        )
+        if joined is not None:
+            if not self._checked:
+                self._check(trainer.lightning_module, joined, first)
+            self._checked, self._readings = True, []
+            self._growth.log(trainer, self.society, joined)

@@ -1,0 +1,3 @@
+"""The cascade of a compressed committee."""
+
+from logifold.voting.cascade.rule import Cascade as Cascade

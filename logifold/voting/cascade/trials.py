@@ -1,0 +1,170 @@
+"""Trying a chart as a cascade's next stage, and keeping the best cascade seen at each cost.
+
+Cascades learn from the whole society's probabilities, the *teacher*, and not from the labels. A few thousand
+labels measure a difference in accuracy to about 0.2 points, so a search among thousands of cascades would
+find mostly luck. If the teacher is calibrated, the probability that it gives to a cascade's answer has the
+same mean as the label's verdict, with less noise.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from logifold.voting.cascade.stage import Stage, doubt, fit_weights, group_masses, read, revise, terms
+from logifold.voting.evidence import Evidence
+from logifold.voting.outputs import take_last
+from logifold.voting.targets import flat_target, owners
+
+THRESHOLDS = (0.95 * 0.85 ** torch.arange(42, dtype=torch.float64)).flip(0).float()
+#: Rows that fit one stage's few weights.
+FIT_ROWS = 600
+#: A stage must put this many rows right beyond its price, or it is more likely luck than worth.
+MIN_GAIN = 0.5
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a chart takes, in any one unit of time.
+
+    Attributes:
+        row: For each input, without its shared body.
+        call: For each call, however few inputs it has.
+        body: A name shared by the charts that compute one frozen body once.
+        body_row: What that body takes for each input.
+    """
+
+    row: float
+    call: float = 0.0
+    body: str | None = None
+    body_row: float = 0.0
+
+
+@dataclass(frozen=True)
+class Option:
+    """A cascade, with its mean cost for an input and the accuracy that it is expected to lose.
+
+    Attributes:
+        shares: Per stage, the share of the inputs that it is asked about.
+    """
+
+    stages: tuple[Stage, ...]
+    shares: tuple[float, ...]
+    cost: float
+    loss: float
+
+    @property
+    def order(self) -> tuple[str, ...]:
+        """The charts' names."""
+        return tuple(stage.chart for stage in self.stages)
+
+
+@dataclass(frozen=True)
+class State:
+    """A cascade as it leaves the rows.
+
+    Attributes:
+        probabilities: (classes, rows).
+        regret: (rows,) how much less likely the teacher finds its answer than the teacher's own.
+        bodies: Per shared body, the (rows,) mask of where it has been computed.
+    """
+
+    option: Option
+    probabilities: Tensor
+    regret: Tensor
+    bodies: Mapping[str | None, Tensor]
+
+
+class Trials:
+    """Takes the teacher's (rows, classes) probabilities, and how many inputs will share each call."""
+
+    def __init__(self, evidence: Evidence, teacher: Tensor, costs: Mapping[str, Cost], batch: int) -> None:
+        self.atlas, self.costs, self.batch = evidence.atlas, costs, batch
+        self.min_gain = MIN_GAIN / len(teacher)
+        self._shortfall = (teacher.amax(1) - teacher.T).contiguous()
+        self._said = {name: read(evidence.logits[name]) for name in self.atlas.charts}
+        self._knows = {name: flat_target(targets) for name, targets in self.atlas.charts.items()}
+        families = set(self.atlas.charts.values())
+        self._group = {each: owners(each, teacher.shape[1]) % (len(each) + 1) for each in families}
+        self._wanted = {each: group_masses(teacher.T, self._group[each], len(each)) for each in families}
+        # Each chart's latest weights, from which its next fit needs only a step or two.
+        self._weights: dict[str, Tensor] = {}
+        self._best: dict[int, Option] = {}
+        uniform, regret = torch.full_like(self._shortfall, 1 / teacher.shape[1]), self._shortfall.mean(0)
+        self.empty = State(Option((), (), 0.0, float(regret.mean())), uniform, regret, {})
+
+    def frontier(self) -> list[Option]:
+        """The cascades tried that know every class and that no cheaper one equals, cheapest first.
+
+        Each loss includes one standard error, since the best of many trials is also the luckiest.
+        """
+        kept: list[Option] = []
+        for _, option in sorted(self._best.items()):
+            if not kept or option.loss < kept[-1].loss - self.min_gain:
+                kept.append(option)
+        return kept
+
+    def extend(self, state: State, name: str, price: float) -> State:
+        """The state with one more stage at its best threshold, or the same state if no threshold pays."""
+        targets, cost, before = self.atlas.charts[name], self.costs[name], state.option
+        group, n_rows, opening = self._group[targets], len(state.regret), not before.stages
+        masses = group_masses(state.probabilities, group, len(targets))
+        # A row gains hardly more than its doubt, so those with less doubt than the price are not tried.
+        thresholds = torch.zeros(1) if opening else THRESHOLDS[price * cost.row <= THRESHOLDS]
+        doubts = doubt(masses)
+        highest = torch.bucketize(doubts, thresholds, right=True) - 1
+        if not len(rows := (highest >= 0).nonzero().squeeze(1)):
+            return state
+        masses, highest, old = take_last(masses, rows), highest[rows], state.regret[rows]
+        table = terms(masses, take_last(self._said[name], rows), self.atlas.is_full(name))
+        weights = self._fit(name, table, rows, doubts[rows], opening)
+        revised = revise(take_last(state.probabilities, rows), masses, group, table, weights)
+        leading = (revised == revised.amax(0)).float()
+        regret = (leading * take_last(self._shortfall, rows)).sum(0) / leading.sum(0)
+        computed = state.bodies.get(cost.body, torch.zeros(n_rows, dtype=torch.bool))
+
+        def above(values: Tensor | None) -> Tensor:
+            return highest.bincount(values, len(thresholds)).double().flip(0).cumsum(0).flip(0) / n_rows
+
+        shares, losses = above(None), before.loss + above(regret - old)
+        spent = cost.row * shares + cost.call / self.batch * (1 - (1 - shares) ** self.batch)
+        if cost.body is not None:
+            spent += cost.body_row * above((~computed[rows]).float())
+        total, best = (losses + price * spent).min(0)
+        if total >= before.loss - self.min_gain and not opening:
+            return state
+
+        def option(place: int) -> Option:
+            stage = Stage(name, float(thresholds[place]), tuple(weights.tolist()))
+            spend, loss = before.cost + float(spent[place]), float(losses[place])
+            return Option((*before.stages, stage), (*before.shares, float(shares[place])), spend, loss)
+
+        if len(self._knows[name].union(*map(self._knows.__getitem__, before.order))) == len(group):
+            squares = float(state.regret.square().mean()) + above(regret.square() - old.square())
+            cautious = losses + ((squares - losses.square()).clamp(min=0) / n_rows).sqrt()
+            # The stricter thresholds are kept too: they are the cheaper cascades that a budget may need.
+            for place, (spend, loss) in enumerate(zip(spent.tolist(), cautious.tolist(), strict=True)):
+                percent = round(100 * math.log(before.cost + spend))
+                if place >= best and spend and loss < getattr(self._best.get(percent), "loss", math.inf):
+                    self._best[percent] = replace(option(place), loss=loss)
+        asked = (highest >= best).nonzero().squeeze(1)
+        rows = rows[asked]
+        return State(
+            option(int(best)),
+            state.probabilities.scatter(1, rows.expand(len(revised), -1), take_last(revised, asked)),
+            state.regret.scatter(0, rows, regret[asked]),
+            {**state.bodies, cost.body: computed.index_fill(0, rows, True)},
+        )
+
+    def _fit(self, name: str, table: Tensor, rows: Tensor, doubts: Tensor, opening: bool) -> Tensor:
+        """Fit on the more doubtful rows, which are the likeliest to be asked about."""
+        doubtful = doubts >= min(0.1, float(doubts.max()) / 2)
+        sample = doubtful.nonzero()[: FIT_ROWS * (4 if opening else 1), 0]
+        wanted = take_last(self._wanted[self.atlas.charts[name]], rows[sample])[: table.shape[1]]
+        start = self._weights.get(name, torch.tensor([0.5, 0, 0.5, 0, 0, 1, 0, 0])[: len(table)])
+        weights = fit_weights(take_last(table, sample), wanted, start)
+        if not opening:
+            self._weights[name] = weights
+        return weights

@@ -1,0 +1,3 @@
+"""The glued vote."""
+
+from logifold.voting.glued.rule import Glued as Glued

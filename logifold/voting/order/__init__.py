@@ -1,0 +1,3 @@
+"""The vote by order."""
+
+from logifold.voting.order.rule import Order as Order

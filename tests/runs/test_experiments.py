@@ -1,0 +1,70 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from experiments.paper.__main__ import main as collect
+from experiments.paper.figures import PAPER, RESULTS
+from experiments.paper.table import tables
+from logifold import Society
+from logifold.cli import main
+from logifold.cli.commands.run import Settings
+from logifold.runs.building import Run
+from logifold.runs.profiles import read_run
+from logifold.runs.settings import read_settings
+
+TRAINING = ("charts", "network", "epochs", "recipe", "grow", "include", "seed")
+QUIET = "trainer.enable_progress_bar=false"
+FEW_STEPS = ["trainer.max_epochs=1", "trainer.limit_train_batches=2", "data.val=0.2"]
+
+
+@pytest.mark.parametrize("name", PAPER)
+def test_smoke_runs(workplace, name):
+    assert main(["run", name, "profile=smoke", QUIET]) == 0
+    folder = workplace / "runs" / "smoke" / name
+    report = json.loads((folder / "report.json").read_text())
+    assert len(report["classes"]) == (30 if "union" in name else 11 if name == "unclassified" else 10)
+    assert report["n_charts"] == len(Society(folder / "society").active)
+    assert ("majority" in report["accuracy"]) == (name not in ("union_mature", "unclassified"))
+
+
+@pytest.mark.parametrize("name", PAPER)
+def test_the_paper_profile_takes_a_few_steps(workplace, name):
+    settings = read_run(Settings, name, ["profile=paper", QUIET, *FEW_STEPS])
+    run = Run.checked(name, settings)
+    for each in (run, *run.included.values()):
+        for step in each.settings.grow:
+            step.epochs = step.epochs and 1
+    members = run.build().members
+    for plan in run.plans:
+        member = members[f"{plan.name}/epoch-000"]
+        assert (member.step, member.lineage.settings["recipe"]["optimizer"]) == (2, "adam")
+        assert member.network["name"] in ("simple_cnn", "resnet_v1", "resnet_v2")
+
+
+def test_the_collected_report_extends_that_of_the_command(workplace):
+    assert main(["run", "unclassified", "profile=smoke", QUIET]) == 0
+    plain = json.loads(Path("runs/smoke/unclassified/report.json").read_text())
+    collect(["unclassified", "profile=smoke", QUIET, "--results", "results", "--hardware", "an abacus"])
+    report = json.loads(Path("results/unclassified/report.json").read_text())
+    stacking = report["accuracy"].pop("stacking")
+    assert report["accuracy"] == plain["accuracy"]
+    assert report["interval"]["stacking"][0] <= stacking <= report["interval"]["stacking"][1]
+    assert (report["hardware"], report["seed"], report["config"]["profile"]) == ("an abacus", 0, "smoke")
+    assert report["committees"]["classic"]["glued_by_part"]["cifar100"] == 0
+    assert f"| {100 * plain['accuracy']['glued']:.2f} ± " in tables(Path("results"))[0]
+
+
+def test_the_docs_hold_the_tables_of_the_committed_reports():
+    page = (RESULTS.parents[1] / "docs" / "paper.md").read_text("utf-8")
+    for table in tables():
+        assert table in page
+
+
+@pytest.mark.parametrize("name", PAPER)
+def test_a_committed_report_is_that_of_the_shipped_config(name):
+    recorded = json.loads((RESULTS / name / "report.json").read_text("utf-8"))["config"]
+    shipped = read_run(Settings, name, ["profile=cpu"])
+    again = read_settings(Settings, [], {key: recorded[key] for key in TRAINING})
+    for key in TRAINING:
+        assert getattr(again, key) == getattr(shipped, key)
