@@ -26,9 +26,6 @@ def test_the_installed_quickstart_reaches_95_percent(source, tmp_path):
         shipped = {name.removeprefix("logifold/") for name in zipfile.ZipFile(requirement).namelist()}
         clone = tmp_path / "clone"
         assert {
-            path.relative_to(clone).as_posix() for path in clone.glob("logifold/conf/**/*.yaml")
-        } <= shipped
-        assert {
             path.relative_to(clone / "logifold").as_posix() for path in clone.glob("logifold/**/*.*")
         } <= shipped
     # The dependencies are gigabytes, so they are borrowed; PYTHONPATH puts the new copy before the checkout.
