@@ -12,7 +12,8 @@ from unittest.mock import patch
 
 from experiments.speed.timing import Record
 from logifold.cli import main
-from logifold.training.harvest import callback as harvest
+from logifold.training.harvest import callback
+from logifold.training.harvest.early_check import EarlyCheck
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,7 +35,7 @@ def measure(settings: Namespace) -> Record:
 
         return patch.object(holder, name, call)
 
-    checks = {harvest: ("check_run", "read_twice"), harvest.Harvest: ("_rehearse", "_check")}
+    checks = {callback: ("check_run",), EarlyCheck: ("__init__", "live", "stored")}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for holder, names in checks.items():
             for name in names:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,7 @@ from logifold.models.calling.hooks import hooked_inputs
 
 #: The attribute under which a network that was built from settings keeps the layout for its batch hooks.
 HOOK_LAYOUT = "_logifold_hooks"
+_SPREADS = "_logifold_spreads"
 
 
 def find_outputs(result: Any, place: str | None = None) -> Tensor | None:
@@ -59,11 +61,13 @@ def _call(network: nn.Module, inputs: Any) -> Any:
         return network(**inputs)
     if not (isinstance(inputs, list | tuple) and _takes(network, *inputs)):
         return network(inputs)
-    # forward(pair, scale=1) and forward(left, right=None) look alike until one is tried.
-    try:
-        return network(inputs)
-    except (AttributeError, TypeError):
-        return network(*inputs)
+    # forward(pair, scale=1) and forward(left, right=None) look alike until one is tried. The outcome is
+    # kept, since a call that fails cannot be traced.
+    if _takes(network, inputs) and _SPREADS not in vars(network):
+        with suppress(AttributeError, TypeError):
+            return network(inputs)
+    result, vars(network)[_SPREADS] = network(*inputs), True
+    return result
 
 
 def _takes(network: nn.Module, /, *arguments: Any, **keywords: Any) -> bool:

@@ -4,7 +4,6 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -14,27 +13,25 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from logifold.errors import LogifoldError
 from logifold.models.calling.batches import Unpack, labelled
 from logifold.models.calling.call import call_network, find_outputs
-from logifold.models.calling.copying import UncopyableError, bare_network
+from logifold.models.calling.copying import bare_network
 from logifold.models.calling.state import weights_of
 from logifold.society.admission.epochs import claim_label, offer
 from logifold.society.admission.joining import Answers, network_settings
 from logifold.society.admission.keep import Keep
-from logifold.society.inference.checking import member_inputs, mismatch
-from logifold.society.inference.loading import Networks
-from logifold.society.inference.running import in_precision, precision_settings, run_member
+from logifold.society.inference.running import precision_settings
 from logifold.society.member import Lineage, Member, check_name
 from logifold.society.rows.loaders import first_of_each, label_reader, own_classes, planned_rows, sample_ids
 from logifold.society.rows.premises import check_run
 from logifold.society.society import Society
 from logifold.training.chart import Chart
+from logifold.training.harvest.early_check import EarlyCheck
 from logifold.training.harvest.growth import Growth
-from logifold.training.harvest.preview import preview, read_twice
+from logifold.training.harvest.preview import preview
 from logifold.training.harvest.validating import (
     LastPass,
     ends_with_average,
@@ -47,15 +44,6 @@ from logifold.training.ranks import from_every_rank, from_rank_zero, on_rank_zer
 from logifold.voting.outputs import check_kind
 from logifold.voting.promise.row_checks import require_home_rows
 from logifold.voting.targets import ClassName, NamedTargets, name_targets, resolve_targets
-
-_NOT_FORWARD = (
-    "The outputs in validation_step differ when the module is called on the same inputs, so that step does "
-    "more than `forward`. Move the rest into `forward` or a batch hook, or give `build` a module that does it"
-)
-_NOT_STORED = (
-    "A copy of the module with the stored weights computes something else, so it relies on state outside its "
-    "state dict, or validation_step does more than `forward`. Keep such state in buffers"
-)
 
 
 class Harvest(Callback):
@@ -130,7 +118,7 @@ class Harvest(Callback):
         self.run_id, self._due, self._seconds = state_dict["run_id"], state_dict["due"], state_dict["seconds"]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._template, self._rehearsed, self._checked = None, False, False
+        self._template = None
         # The position of the latest training step, until a validation pass has followed it.
         self._unseen: list[int] | None = None
         self._latest: list[int] | None = None
@@ -197,14 +185,17 @@ class Harvest(Callback):
         inputs, labels = labelled(batch, self.unpack)
         # A copy, since a compiled module may give its next outputs in the same memory.
         logits = self._logits(trainer, pl_module, outputs, inputs).detach().clone()
-        if not self._rehearsed and batch_idx == 0:
-            self._rehearse(trainer, pl_module, logits)
+        network = bare_network(pl_module, "hooks" in (self._template.network or {}))
+        if trainer.sanity_checking:
+            # Outputs of the wrong width stop the fit at once.
+            self._template.logits(logits.nan_to_num())
+        if batch_idx == 0:
+            self._check.live(self._template, network, logits)
         if trainer.sanity_checking:
             return
         if not self._pass and self.weights and trainer.is_global_zero:
             # Taken now, since a callback that averages weights swaps them back when the pass ends.
-            weights = weights_of(self._network(pl_module))
-            self._snapshot = {key: tensor.to("cpu", copy=True) for key, tensor in weights.items()}
+            self._snapshot = {key: x.to("cpu", copy=True) for key, x in weights_of(network).items()}
         self._pass.append((logits, self._reader(labels)))
         if batch_idx + 1 == trainer.num_val_batches[0]:
             while self._buffers:
@@ -216,11 +207,10 @@ class Harvest(Callback):
             return
         loader = whole_loader(trainer, self._who)
         logits, labels = (torch.cat(parts).cpu() for parts in zip(*self._pass, strict=True))
-        position, first = self._due or self._position(trainer), self._pass[0][0]
-        self._due, self._unseen, self._pass = None, None, []
+        position, self._due, self._unseen, self._pass = self._due or self._position(trainer), None, None, []
         self._seconds += time.monotonic() - self._clock
         shares = from_every_rank(trainer, (torch.tensor(planned_rows(loader)), logits, labels))
-        on_rank_zero(trainer, lambda: self._save(trainer, position, shares, first))
+        on_rank_zero(trainer, lambda: self._save(trainer, position, shares))
         self._snapshot, self._clock = None, time.monotonic()
 
     def _position(self, trainer: Trainer) -> list[int]:
@@ -265,8 +255,7 @@ class Harvest(Callback):
             network=network_settings(network, self.name, seen.hooks) if self.weights else None,
             place=self.outputs if isinstance(self.outputs, str) else None,
         )
-        # Read now, since a loader with persistent workers cannot be read twice at once.
-        self._readings = read_twice(trainer, loader) if self.weights else []
+        self._check = EarlyCheck(self._who, trainer, loader if self.weights else None, self.unpack)
 
     def _open(self, listed: list[Any] | None) -> list[ClassName]:
         """The society's classes. A new society takes those listed."""
@@ -283,10 +272,6 @@ class Harvest(Callback):
         if (validation := self.society.validation) is not None:
             validation.require_same(labels, self._ids, self.name)
 
-    def _network(self, module: LightningModule) -> torch.nn.Module:
-        assert self._template is not None
-        return bare_network(module, "hooks" in (self._template.network or {}))
-
     def _logits(self, trainer: Trainer, module: LightningModule, returned: Any, inputs: Any) -> Tensor:
         if callable(self.outputs):
             return self.outputs(returned)
@@ -301,48 +286,8 @@ class Harvest(Callback):
         with trainer.precision_plugin.forward_context():
             return call_network(module, inputs, self.outputs)
 
-    def _rehearse(self, trainer: Trainer, module: LightningModule, outputs: Tensor) -> None:
-        """On the first batch, stop at outputs of the wrong width, and see that ``forward`` repeats them."""
-        member, self._rehearsed = self._template, True
-        assert member is not None
-        if trainer.sanity_checking:
-            member.logits(outputs.nan_to_num())
-
-        def run(inputs: Any) -> Tensor:
-            with in_precision(member, module.device):
-                return member.logits(run_member(member, self._network(module), inputs))
-
-        self._checked = self._warn_of_mismatch(member, outputs, run, _NOT_FORWARD)
-
-    def _warn_of_mismatch(
-        self, member: Member, outputs: Tensor, run: Callable[[Any], Tensor], cause: str
-    ) -> bool:
-        """Whether running the member on the first batch fails to give these outputs."""
-        if not self._readings or not outputs.isfinite().all():
-            return False
-        inputs = (member_inputs(member, batch, self.unpack) for batch in self._readings)
-        with isolate_rng():
-            fault = mismatch(member, member.logits(outputs), run, inputs.__next__, cause)
-        if fault:
-            warnings.warn(f"{self._who}: when it is run later, {member.name!r} {fault}", stacklevel=1)
-        return bool(fault)
-
-    def _check(self, module: LightningModule, member: Member, outputs: Tensor) -> None:
-        """Run the first stored member as a `LogifoldModule` will, given the module in `build`."""
-        networks = Networks(self.society, {self.name: module})
-        networks.to(module.device)
-        # Such a module is given in `build` as a function, which is not at hand here.
-        with suppress(UncopyableError):
-            self._warn_of_mismatch(
-                member, outputs, lambda inputs: networks.logits(member, [inputs]), _NOT_STORED
-            )
-
     def _save(
-        self,
-        trainer: Trainer,
-        position: list[int],
-        shares: list[tuple[Tensor, Tensor, Tensor]],
-        first: Tensor,
+        self, trainer: Trainer, position: list[int], shares: list[tuple[Tensor, Tensor, Tensor]]
     ) -> None:
         assert self._template is not None
         epoch, step, ends_epoch = position
@@ -365,7 +310,5 @@ class Harvest(Callback):
             self.society, member, Answers(logits[order], labels[order], self._ids), self._snapshot, self.keep
         )
         if joined is not None:
-            if not self._checked:
-                self._check(trainer.lightning_module, joined, first)
-            self._checked, self._readings = True, []
+            self._check.stored(self.society, joined, trainer.lightning_module)
             self._growth.log(trainer, self.society, joined)

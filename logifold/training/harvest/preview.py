@@ -33,15 +33,6 @@ class Preview:
     datamodule: str | None
 
 
-def read_twice(trainer: Trainer, loader: Any) -> list[Any]:
-    """This rank's first batch as a `LogifoldModule` would get it, and again, to tell data that is random."""
-    source: Any = getattr(trainer, "datamodule", None)
-    names, device = own_hooks(source), trainer.strategy.root_device
-    with isolate_rng(), validating(trainer):
-        batches = [trainer.precision_plugin.convert_input(copy_inputs(next(iter(loader)))) for _ in range(2)]
-        return [through_hooks(source, names, batch, device) if names else batch for batch in batches]
-
-
 @torch.no_grad()
 def preview(
     trainer: Trainer,

@@ -1,0 +1,38 @@
+"""The shape of the source. import-linter checks the direction of imports."""
+
+import ast
+import graphlib
+from collections import Counter
+
+from tests.helpers import ROOT
+
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "logifold").rglob("*.py")
+}
+
+
+def imports(path):
+    """Every module that a file imports, for types and inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in FILES else node.module for name in names)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {name: set(imports(path)) & set(FILES) for name, path in FILES.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(FILES)
+
+
+def test_only_the_society_reaches_its_store():
+    others = [path for name, path in FILES.items() if not name.startswith("logifold.society")]
+    others += (ROOT / "experiments").rglob("*.py")
+    assert [path.name for path in others if "._store" in path.read_text("utf-8")] == []
+
+
+def test_no_folder_is_crowded():
+    sizes = Counter(path.parent for path in FILES.values() if path.name != "__init__.py")
+    assert {folder.name: size for folder, size in sizes.items() if size > 13} == {}

@@ -1,0 +1,79 @@
+"""The public surface: docs/api.md lists it, and public_surface.txt pins it.
+
+Whatever is pinned must work in every later release. After adding to it on purpose, run
+`python -m tests.test_public_surface`, and see that the file has only gained.
+"""
+
+import dataclasses
+import inspect
+import pkgutil
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT, python
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+NAMES = re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text("utf-8"), re.MULTILINE)
+
+
+def arguments(function):
+    """Names, kinds and whether each has a default, which is all that a caller depends on."""
+    parameters = [
+        parameter.replace(
+            annotation=parameter.empty,
+            default=parameter.empty if parameter.default is parameter.empty else ...,
+        )
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    return str(inspect.Signature(parameters)).replace("Ellipsis", "")
+
+
+def lines_of(name):
+    thing = pkgutil.resolve_name(name)
+    yield name + (arguments(thing.__init__ if inspect.isclass(thing) else thing) if callable(thing) else "")
+    ours = [base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("logifold")]
+    theirs = [base for base in getattr(thing, "__mro__", ()) if base not in ours]
+    for key in sorted({key for base in ours for key in vars(base) if not key.startswith("_")}):
+        member = inspect.getattr_static(thing, key)
+        # Neither a library's hooks nor the methods that scikit-learn generates.
+        if not key.endswith("_request") and not any(hasattr(base, key) for base in theirs):
+            yield f"{name}.{key}" + (arguments(member) if inspect.isfunction(member) else "")
+
+
+def surface():
+    lines = [line for name in NAMES for line in lines_of(name)]
+    for command in pkgutil.iter_modules(import_module("logifold.cli.commands").__path__):
+        module = import_module(f"logifold.cli.commands.{command.name}")
+        keys = sorted(field.name for field in dataclasses.fields(module.Settings))
+        lines.append(" ".join(["logifold", command.name, *module.ARGUMENTS, *(f"{key}=" for key in keys)]))
+    return sorted(lines)
+
+
+def test_the_surface_is_as_pinned():
+    assert surface() == PINNED.read_text("utf-8").splitlines()
+
+
+@pytest.mark.parametrize("package", ["logifold", "logifold.deploy", "logifold.evolution", "logifold.logic"])
+def test_the_list_has_every_exported_name(package):
+    assert {f"{package}.{name}" for name in import_module(package).__all__} <= set(NAMES)
+
+
+@pytest.mark.long
+def test_a_type_checker_knows_every_name(tmp_path):
+    pytest.importorskip("mypy")
+    pairs = [name.rpartition(".")[::2] for name in NAMES]
+    code = [f"from {home} import {name} as n{i}\nreveal_type(n{i})" for i, (home, name) in enumerate(pairs)]
+    (tmp_path / "program.py").write_text("\n".join(code))
+    revealed = re.findall(
+        'Revealed type is "(.*)"', python("-m", "mypy", tmp_path / "program.py", cwd=ROOT).stdout
+    )
+    assert len(revealed) == len(NAMES)
+    assert "Any" not in revealed
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(surface()) + "\n", "utf-8")
