@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from logifold.errors import LogifoldError
@@ -35,6 +35,7 @@ class File:
 
     path: Path
     owner: str
+    _: KW_ONLY
     header: bool | None = None
     id: str | int | None = None
     separator: str | None = None

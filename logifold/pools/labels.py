@@ -13,15 +13,13 @@ from torch import Tensor
 from logifold.errors import listing
 from logifold.pools.files import File
 from logifold.pools.formats.arrays import as_text, read_array
-from logifold.pools.formats.cells import counts_from, is_number, mostly
+from logifold.pools.formats.cells import TRUTH_VALUES, counts_from, is_number, mostly
 from logifold.pools.formats.columns import match_columns
-from logifold.pools.formats.csv_table import CsvTable
-from logifold.pools.formats.parquet_table import ParquetTable
+from logifold.pools.formats.table_files import read_table
 from logifold.pools.formats.tables import Table
 from logifold.pools.rows import Rows
 from logifold.voting.targets import ClassName
 
-_TRUTH = {"true": 1, "false": 0}
 # A leading zero marks a name, such as 010, and never a position.
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,30})")
 _FLOAT = re.compile(r"-?(0|[1-9]\d*)(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
@@ -41,7 +39,7 @@ def read_labels(
     Returns (rows,) positions in ``classes``, and the rows' ids if the file has any. The keywords are those of
     a manifest.
     """
-    file = File(Path(path), "Labels", header, id, separator, key)
+    file = File(Path(path), "Labels", header=header, id=id, separator=separator, key=key)
     file.require()
     labels, rows = label_positions(file, classes)
     return labels, rows.ids
@@ -75,7 +73,7 @@ def _integer(cell: str) -> int | None:
         return int(cell)
     if _FLOAT.fullmatch(cell) and float(cell).is_integer():
         return int(float(cell))
-    return _TRUTH.get(cell.lower())
+    return TRUTH_VALUES.get(cell.lower())
 
 
 def _positions(cells: list[str], classes: Sequence[ClassName], file: File, may_be_names: bool) -> Tensor:
@@ -91,7 +89,7 @@ def _positions(cells: list[str], classes: Sequence[ClassName], file: File, may_b
         remedy = f"Use names throughout, or positions from 0 to {len(classes) - 1}"
         # Where the classes are called true and false, a truth value is its name and not a position.
         folded = {name.lower(): position for name, position in names.items()}
-        if _TRUTH.keys() <= folded.keys() and all(cell.lower() in _TRUTH for cell in distinct):
+        if TRUTH_VALUES.keys() <= folded.keys() and all(cell.lower() in TRUTH_VALUES for cell in distinct):
             readings.append({cell: folded[cell.lower()] for cell in distinct})
     readings.append({cell: integers.get(_integer(cell)) for cell in distinct})
     best = min(readings, key=lambda reading: sum(position is None for position in reading.values()))
@@ -144,7 +142,7 @@ def _is_header(classes: Collection[str], first: list[str], later: list[list[str]
 def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Rows]:
     names = [str(name).strip() for name in classes]
     known = set(names)
-    table = CsvTable(file, known, partial(_is_header, known)) if file.format == "CSV" else ParquetTable(file)
+    table = read_table(file, known, is_header=partial(_is_header, known), floats=False)
     columns = table.other_columns()
     keys = (
         [file.key]
@@ -165,9 +163,11 @@ def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Row
                 f"the only column is named after the class {name!r}, like a part of one-hot rows. "
                 "Save a column for every class, or call this one `label`, or set `header: false`."
             )
-        labels = _positions(table.text(chosen[0]), classes, file, may_be_names=table.is_text(chosen[0]))
+        is_text = table.columns[chosen[0]].dtype.kind not in "iuf"
+        labels = _positions(table.text(chosen[0]), classes, file, may_be_names=is_text)
     else:
-        labels = _one_hot_classes(table, chosen, names)[_hot_columns(table.numbers(chosen), file)]
+        order = _one_hot_classes(table, chosen, names)
+        labels = order[_hot_columns(np.stack([table.numbers(column) for column in chosen], axis=1), file)]
     return labels, table.rows(len(labels), ids)
 
 

@@ -59,7 +59,7 @@ def read_manifest(path: Path) -> Manifest:
 
 def _manifest(document: Any, folder: Path) -> Manifest:
     top = _entry(document, "The manifest", ("classes", "labels", "charts"), SETTINGS)
-    classes = _classes(top["classes"])
+    classes = parse_classes(top["classes"])
     defaults = {setting: top[setting] for setting in SETTINGS if setting in top}
     entry = defaults | _entry(top["labels"], "`labels`", ("val",), ("test", *SETTINGS))
     owners = {"val": "Validation labels", "test": "Test labels"}
@@ -133,7 +133,8 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, Bare) and len(value) <= MAX_NAME_LENGTH and bool(_INTEGER.fullmatch(value))
 
 
-def _classes(value: Any) -> tuple[ClassName, ...]:
+def parse_classes(value: Any) -> tuple[ClassName, ...]:
+    """The classes in a list of plain YAML: integers if all are unquoted decimals, and otherwise text."""
     if not isinstance(value, list):
         raise LogifoldError("`classes` must be a list of names, such as [cat, dog].")
     names = [_name(name, "A name in `classes`") for name in value]

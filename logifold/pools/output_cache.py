@@ -22,7 +22,7 @@ MEMORY_BUDGET = 256 * 2**20
 Reader = Callable[[slice | Tensor], Tensor]
 
 
-class Shelf:
+class OutputCache:
     """Hands out a `Reader` for each file.
 
     Every read from disk maps the file afresh and lets it go, since the pages of a map that stays open count
@@ -30,33 +30,33 @@ class Shelf:
     """
 
     def __init__(self) -> None:
-        self.room = MEMORY_BUDGET
+        self.free_bytes = MEMORY_BUDGET
         self.spill: IO[bytes] | None = None
 
-    def put_array(self, array: np.ndarray, file: File, kind: str, n_targets: int) -> Reader:
+    def put_array(self, array: np.ndarray, file: File, *, kind: str, n_targets: int) -> Reader:
         """Keep a file's array. A ``.npy`` file that does not fit stays in place, and is checked when read."""
         size = len(array) * n_targets * (array.itemsize if kind == "logits" else 8)
-        if size <= self.room or not isinstance(array, np.memmap):
-            return self.put(array_logits(array, file, kind, n_targets), file)
+        if size <= self.free_bytes or not isinstance(array, np.memmap):
+            return self.put(array_logits(array, file, kind=kind, n_targets=n_targets), file)
         shape = array.shape
         if shape[1:] != (n_targets,):
             # One column for two targets passes; any other shape is refused, and named in full.
-            array_logits(array, file, kind, n_targets)
+            array_logits(array, file, kind=kind, n_targets=n_targets)
 
         def read(rows: slice | Tensor) -> Tensor:
             assert isinstance(rows, slice), "a .npy file has no ids, so it is never reordered"
             mapped, _ = read_array(file)
             if mapped.shape != shape:
                 raise file.refusal("the file changed while it was in use. Start again.")
-            return array_logits(mapped[rows], file, kind, n_targets, rows.start or 0)
+            return array_logits(mapped[rows], file, kind=kind, n_targets=n_targets, first_row=rows.start or 0)
 
         read(slice(0, max(1, CHUNK_VALUES // 64 // n_targets)))
         return read
 
     def put(self, logits: Tensor, file: File) -> Reader:
         """Keep (rows, targets) logits. Those that do not fit go to a temporary file that has no name."""
-        if logits.nbytes <= self.room:
-            self.room -= logits.nbytes
+        if logits.nbytes <= self.free_bytes:
+            self.free_bytes -= logits.nbytes
             return logits.__getitem__
         array = logits.numpy()
         dtype, shape = array.dtype, array.shape

@@ -20,9 +20,8 @@ from logifold.pools.formats.cells import (
     mostly,
 )
 from logifold.pools.formats.columns import TextTargets, match_columns, stands_for_first
-from logifold.pools.formats.csv_table import DECIMAL_COMMAS, CsvTable
-from logifold.pools.formats.parquet_table import ParquetTable
-from logifold.pools.formats.tables import Table
+from logifold.pools.formats.table_files import read_table
+from logifold.pools.formats.tables import DECIMAL_COMMAS, Table
 from logifold.pools.rows import Rows
 from logifold.voting.outputs import to_logits
 from logifold.voting.targets import ClassName
@@ -46,32 +45,28 @@ def read_outputs(
     lists the classes of each output. Given all the ``classes``, a header that names one outside the targets
     is refused. The other keywords are those of a manifest.
     """
-    file = File(Path(path), f"Chart {chart!r}", header, id, separator, key)
+    file = File(Path(path), f"Chart {chart!r}", header=header, id=id, separator=separator, key=key)
     file.require()
     if file.is_table:
-        logits, rows = table_logits(file, targets, kind, classes)
+        logits, rows = table_logits(file, targets, kind=kind, classes=classes)
     else:
         array, rows = read_array(file)
-        logits = array_logits(array, file, kind, len(targets))
+        logits = array_logits(array, file, kind=kind, n_targets=len(targets))
     return logits, rows.ids
 
 
-def array_logits(array: np.ndarray, file: File, kind: str, n_targets: int, first_row: int = 0) -> Tensor:
+def array_logits(array: np.ndarray, file: File, *, kind: str, n_targets: int, first_row: int = 0) -> Tensor:
     """Check some rows of a file's array, and copy them out as (rows, targets) logits."""
     return to_logits(array, kind, n_targets, str(file), first_row).contiguous()
 
 
 def table_logits(
-    file: File, targets: Sequence[Sequence[ClassName]], kind: str, classes: Sequence[ClassName]
+    file: File, targets: Sequence[Sequence[ClassName]], *, kind: str, classes: Sequence[ClassName]
 ) -> tuple[Tensor, Rows]:
     """Read a CSV or Parquet file as (rows, targets) logits, with the columns in the order of the targets."""
     named = [[str(name).strip() for name in target] for target in targets]
     known = {str(name).strip() for name in classes}.union(*named)
-    table = (
-        CsvTable(file, known, partial(_is_header, file, known))
-        if file.format == "CSV"
-        else ParquetTable(file)
-    )
+    table = read_table(file, known, is_header=partial(_is_header, file, known), floats=True)
     columns = table.other_columns()
     ids, remarks = table.named_as_ids(columns, known), _remarks(table, columns, named, known)
     columns = [column for column in columns if column not in ids and column not in remarks]
@@ -79,7 +74,7 @@ def table_logits(
     columns = [column for column in columns if column not in ids]
     if not columns:
         raise file.refusal("there is no column of outputs. Save one per target, or set `separator`.")
-    values = table.numbers(columns)
+    values = [table.numbers(column) for column in columns]
     _refuse_split_decimals(table)
     _require_width(table, columns, named, known)
     flip = False
@@ -88,9 +83,12 @@ def table_logits(
         if len(names) == 1:
             flip = stands_for_first(names[0], named, known, file)
         else:
-            values = values[:, match_columns(names, named, known, file)]
-    logits = array_logits(values, file, kind, len(targets))
-    return logits.flip(1) if flip else logits, table.rows(len(logits), ids)
+            values = [values[column] for column in match_columns(names, named, known, file)]
+    array, rows = np.stack(values, axis=1), table.rows(len(values[0]), ids)
+    # The table's own copy of the outputs goes before the logits are made.
+    del table, values
+    logits = array_logits(array, file, kind=kind, n_targets=len(targets))
+    return logits.flip(1) if flip else logits, rows
 
 
 def _is_header(file: File, classes: Collection[str], first: list[str], later: list[list[str]]) -> bool:
@@ -144,7 +142,7 @@ def _numeric_id(table: Table, columns: list[int], n_targets: int, classes: Colle
 
 def _refuse_split_decimals(table: Table) -> None:
     """One column of numbers such as ``-1,25`` is also two columns of whole numbers."""
-    if not isinstance(table, CsvTable) or table.file.separator or table.separator != "," or table.width != 2:
+    if table.file.separator or table.separator != "," or len(table.columns) != 2:
         return
     units, decimals = table.head
     if all(map(is_whole, units)) and all(map(str.isdecimal, decimals)) and not set(decimals) <= {"0", "1"}:

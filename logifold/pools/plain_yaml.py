@@ -46,6 +46,8 @@ def parse(data: bytes) -> Any:
 
 
 class _Composer:
+    """PyYAML's loaders let a repeated key win silently, and set no limit on nesting or aliases."""
+
     def __init__(self, events: Iterator[Any]) -> None:
         self.events = events
         self.anchors: dict[str, tuple[Any, int]] = {}

@@ -8,7 +8,7 @@ from torch import Tensor
 from logifold.pools.formats.arrays import read_array
 from logifold.pools.labels import label_positions
 from logifold.pools.manifest import Manifest, read_manifest
-from logifold.pools.output_cache import Reader, Shelf
+from logifold.pools.output_cache import OutputCache, Reader
 from logifold.pools.outputs import table_logits
 from logifold.pools.rows import Rows, align
 from logifold.voting.evidence import Evidence, mark_calibration
@@ -42,10 +42,10 @@ def read_pool(path: str | Path, seed: int = 0) -> Pool:
     for files in (manifest.labels, *manifest.outputs.values()):
         for file in files.values():
             file.require()
-    shelf = Shelf()
-    logits, labels, _ = _read_split(manifest, "val", shelf)
+    cache = OutputCache()
+    logits, labels, _ = _read_split(manifest, "val", cache)
     assert labels is not None
-    test, test_labels, test_ids = _read_split(manifest, "test", shelf)
+    test, test_labels, test_ids = _read_split(manifest, "test", cache)
     atlas.require_cover()
     for name, targets in atlas.charts.items():
         require_home_rows(name, targets, labels, len(atlas.classes))
@@ -57,7 +57,7 @@ def read_pool(path: str | Path, seed: int = 0) -> Pool:
 
 
 def _read_split(
-    manifest: Manifest, split: str, shelf: Shelf
+    manifest: Manifest, split: str, cache: OutputCache
 ) -> tuple[Logits, Tensor | None, list[str] | None]:
     files: list[Rows] = []
     labels = None
@@ -66,7 +66,7 @@ def _read_split(
         files.append(rows)
     readers: dict[str, Reader] = {}
     for name in manifest.atlas.charts:
-        readers[name], rows = _read_chart(manifest, split, name, shelf)
+        readers[name], rows = _read_chart(manifest, split, name, cache)
         files.append(rows)
     ids, orders = align(files, labelled=labels is not None)
     order_of = dict(zip(readers, orders[-len(readers) :], strict=True))
@@ -78,11 +78,11 @@ def _read_split(
     return LazyLogits(readers, files[0].count, read), labels, ids
 
 
-def _read_chart(manifest: Manifest, split: str, name: str, shelf: Shelf) -> tuple[Reader, Rows]:
+def _read_chart(manifest: Manifest, split: str, name: str, cache: OutputCache) -> tuple[Reader, Rows]:
     file, kind = manifest.outputs[split][name], manifest.kinds[name]
     classes, targets = manifest.atlas.classes, manifest.atlas.charts[name]
     if file.is_table:
-        logits, rows = table_logits(file, name_targets(classes, targets), kind, classes)
-        return shelf.put(logits, file), rows
+        logits, rows = table_logits(file, name_targets(classes, targets), kind=kind, classes=classes)
+        return cache.put(logits, file), rows
     array, rows = read_array(file)
-    return shelf.put_array(array, file, kind, len(targets)), rows
+    return cache.put_array(array, file, kind=kind, n_targets=len(targets)), rows

@@ -135,6 +135,11 @@ def test_refusals(read, name):
     assert "pool.yaml" in message and cause in message
 
 
+def test_pyyaml_alone_would_misread():
+    assert yaml.safe_load("[no, 010, 1.10]") == [False, 8, 1.1]
+    assert yaml.load(REFUSED["repeated key"][0], yaml.BaseLoader)["charts"][0]["val"] == "c.npy"
+
+
 def test_a_missing_manifest(tmp_path):
     assert "cannot be read" in refusal(read_manifest, tmp_path / "pool.yaml")
     assert "cannot be read" in refusal(read_manifest, tmp_path)

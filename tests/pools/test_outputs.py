@@ -221,6 +221,7 @@ REFUSED = {
     "nan.npy": (lambda path: np.save(path, spoiled(np.nan)), "row 7 holds NaN"),
     "infinite.npy": (lambda path: np.save(path, spoiled(np.inf)), "row 7 holds NaN or infinity"),
     "nan.parquet": (pd.DataFrame(spoiled(np.nan)).to_parquet, "row 7 holds NaN"),
+    "bad-cell.parquet": (FRAME.assign(cat=["0.5"] * 39 + ["?"]).to_parquet, "row 39 of the column 'cat'"),
     "nan.csv": (pd.DataFrame(spoiled(np.nan)).to_csv, "line 9 has ''"),
     "first-nan.csv": (text(pd.DataFrame(spoiled(np.nan, 0)).to_csv(header=False, na_rep="NA")), "line 1"),
     "narrow.npy": (lambda path: np.save(path, LOGITS[:, :2]), "(rows, 3)"),
@@ -306,6 +307,26 @@ def test_scores_are_not_probabilities(tmp_path, kind):
 def test_wrong_settings(tmp_path, settings, cause):
     (tmp_path / "x.csv").write_text(PLAIN)
     assert cause in refusal(outputs, tmp_path / "x.csv", **settings)
+
+
+@pytest.mark.parametrize(
+    ("row", "misread", "cause"),
+    [("0.5,2.5", [0.5, 2.5, np.nan], "line 42 has 2"), ('0.5,"1"5,2', [0.5, 15, 2], "damaged")],
+)
+def test_rows_that_pandas_would_misread(tmp_path, row, misread, cause):
+    (tmp_path / "x.csv").write_text(f"{PLAIN}{row}\n")
+    assert np.array_equal(pd.read_csv(tmp_path / "x.csv").iloc[-1], misread, equal_nan=True)
+    assert cause in refusal(outputs, tmp_path / "x.csv")
+
+
+def test_a_long_table_keeps_its_ids_as_text_and_its_line_numbers(tmp_path):
+    ids = [f"{row}.10" for row in range(400)]
+    content = pd.concat([FRAME] * 10).assign(version=ids).to_csv(index=False)
+    (tmp_path / "x.csv").write_text(content)
+    logits, found = outputs(tmp_path / "x.csv", id="version")
+    assert torch.equal(logits, TENSOR.repeat(10, 1)) and found == ids
+    (tmp_path / "x.csv").write_text(content + "\n0.5,NA,0.5,last\n")
+    assert "line 403 has 'NA'" in refusal(outputs, tmp_path / "x.csv", id="version")
 
 
 def test_numbers_in_brackets_are_not_taken_for_ids(tmp_path):

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 
-from logifold.pools import read_pool, shelf
+from logifold.pools import output_cache, read_pool
 from logifold.voting.evidence import mark_calibration
 from logifold.voting.outputs import chunks
 from logifold.voting.promise.row_checks import warn_if_chance
@@ -17,9 +17,9 @@ TENSOR = torch.tensor(LOGITS)
 BOTH = {"val": "y.csv", "test": "y.csv"}
 
 
-@pytest.fixture(params=[shelf.MEMORY_BUDGET, 0], ids=["held", "on-disk"])
+@pytest.fixture(params=[output_cache.MEMORY_BUDGET, 0], ids=["held", "on-disk"])
 def budget(request, monkeypatch):
-    monkeypatch.setattr(shelf, "MEMORY_BUDGET", request.param)
+    monkeypatch.setattr(output_cache, "MEMORY_BUDGET", request.param)
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def test_slices_of_an_array(tmp_path, budget, form):
 
 
 def test_a_large_array_is_checked_as_it_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "MEMORY_BUDGET", 0)
+    monkeypatch.setattr(output_cache, "MEMORY_BUDGET", 0)
     np.save(tmp_path / "x.npy", LOGITS)
     test = pool(tmp_path, charts=[chart(test="x.npy")]).test
     np.save(tmp_path / "x.npy", np.where(np.arange(40)[:, None] == 33, np.nan, LOGITS))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 # Decimal commas and percentages count, so that they are refused as numbers rather than taken for ids.
 _NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?%?|nan|inf|infinity)", re.IGNORECASE)
+TRUTH_VALUES = {"true": 1, "false": 0}
 _WHOLE = re.compile(r"[-+]?\d+")
 _WORD = re.compile(r"\d+|[^\W\d_]+")
 _ID_WORDS = {"id", "ids", "uid", "uuid", "index", "idx", "row", "file", "filename", "path", "image", "sample"}

@@ -1,47 +1,81 @@
-"""A file with columns, and the columns in it that identify the rows."""
+"""A table, whatever it was read from, and the columns in it that identify the rows."""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from logifold.errors import listing
 from logifold.pools.files import File
-from logifold.pools.formats.cells import counts_from, is_between_integers, is_fraction, is_id_name, mostly
+from logifold.pools.formats.arrays import as_text
+from logifold.pools.formats.cells import (
+    TRUTH_VALUES,
+    counts_from,
+    is_between_integers,
+    is_fraction,
+    is_id_name,
+    is_missing,
+    is_number,
+    mostly,
+)
 from logifold.pools.rows import Rows, identified_rows
 
 #: The rows that are looked at to tell what each column is.
 HEAD_ROWS = 100
 _INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?")
+DECIMAL_COMMAS = "Decimal commas are not read: save the numbers with decimal points."
 
 
-class Table(ABC):
+@dataclass(frozen=True, kw_only=True)
+class Table:
     """Columns, which are addressed by position.
 
     Attributes:
         file: The file.
         names: The header, if there is one.
+        columns: Each shaped (rows,), of numbers or of objects.
         head: Per column, the first cells as text.
+        lines: In a text file, each row's line number.
+        separator: In a text file, the character between the cells.
         note: How the first line was read, if that was open to doubt.
     """
 
     file: File
     names: list[str] | None
+    columns: list[np.ndarray]
     head: list[list[str]]
-    note = ""
+    lines: Sequence[int] = ()
+    separator: str | None = None
+    note: str = ""
 
-    @abstractmethod
     def text(self, column: int) -> list[str]:
         """One column as text, with a missing value as the empty string."""
+        with self.file.reading():
+            return _text(self.columns[column])
 
-    @abstractmethod
-    def numbers(self, columns: list[int]) -> np.ndarray:
-        """Some columns as floats, shaped (rows, columns)."""
+    def numbers(self, column: int) -> np.ndarray:
+        """One column as (rows,) floats."""
+        values = self.columns[column]
+        try:
+            return values if values.dtype.kind == "f" else values.astype(np.float64)
+        except (TypeError, ValueError):
+            return np.array([self._number(cell, row, column) for row, cell in enumerate(self.text(column))])
 
-    def is_text(self, column: int) -> bool:
-        """Whether the column may hold names, as any column of a CSV file may."""
-        return True
+    def _number(self, cell: str, row: int, column: int) -> float:
+        try:
+            return float(TRUTH_VALUES.get(cell.lower(), cell))
+        except ValueError:
+            if is_missing(cell):
+                remedy = "A value is missing or NaN. Compute this row again."
+            elif is_number(cell):
+                remedy = DECIMAL_COMMAS if "," in cell else "Save fractions, not percentages."
+            else:
+                remedy = "Keep only a header, an id and the numbers, with no title or notes; or set "
+                remedy += "`header`, `id` or `separator`." if self.lines else "`id`."
+        place = f"line {self.lines[row]}" if self.lines else f"row {row} of the column {self.name(column)!r}"
+        raise self.file.refusal(f"{place} has {cell[:40]!r} where a number should be. {remedy}")
 
     def name(self, column: int) -> str | None:
         """The column's name, if there is a header."""
@@ -124,3 +158,33 @@ class Table(ABC):
         if start is not None or restarts:
             return Rows(file, count, numbered_from=start, note=self.note)
         return identified_rows(file, index, self.note)
+
+
+def frame_table(frame: Any, file: File) -> Table:
+    """A pandas data frame. Its index comes first, as in the CSV file that pandas would write."""
+    import pandas as pd
+
+    if frame.empty:
+        raise file.refusal("the file is empty. Save one row per input.")
+    index = frame.index
+    levels = [("" if name is None else name, index.get_level_values(n)) for n, name in enumerate(index.names)]
+    # The default index is not a column of the file, so it must not shift the position in `id`.
+    if index.names == [None] and index.equals(pd.RangeIndex(len(frame))):
+        levels = []
+    named: list[tuple[object, np.ndarray]] = []
+    for name, column in (*levels, *frame.items()):
+        values = column.to_numpy()
+        if column.dtype.kind not in "iuf":
+            values = np.where(column.isna(), "", column.astype(object))
+        # A column of lists holds a whole row of outputs in each cell.
+        named += (
+            enumerate(np.stack(list(values)).T) if isinstance(values[0], np.ndarray) else [(name, values)]
+        )
+    names, columns = [str(name).strip() for name, _ in named], [values for _, values in named]
+    return Table(file=file, names=names, columns=columns, head=[_text(c[:HEAD_ROWS]) for c in columns])
+
+
+def _text(values: np.ndarray) -> list[str]:
+    return as_text(
+        np.where(np.isnan(values), "", values.astype(object)) if values.dtype.kind == "f" else values
+    )
