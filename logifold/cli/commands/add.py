@@ -200,9 +200,9 @@ def _plain_yaml(text: str, key: str) -> Any:
 
 
 def _classes(settings: Settings) -> Any:
-    from logifold.pools.manifest import _classes as read_classes
+    from logifold.pools.manifest import parse_classes
 
-    return None if settings.classes is None else read_classes(_plain_yaml(settings.classes, "classes"))
+    return None if settings.classes is None else parse_classes(_plain_yaml(settings.classes, "classes"))
 
 
 def _targets(settings: Settings, society: "Society") -> Any:
