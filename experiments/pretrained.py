@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from logifold.cli.commands.evaluate import Settings
 from logifold.data.load import load_data
 from logifold.models.pretrained import load_pretrained
+from logifold.runs.config import RunSettings
 from logifold.runs.data_record import settings_with_data
 from logifold.society.inference.loading import Networks
 from logifold.society.society import Society
@@ -65,7 +65,7 @@ def main(arguments: list[str] | None = None) -> None:
     settings = parser.parse_args(arguments)
 
     original, work = Society(settings.society), settings.work / str(settings.size)
-    data = load_data(settings_with_data(Settings, original, []).data)
+    data = load_data(settings_with_data(RunSettings, original, []).data)
     if not (work / "society").exists():
         shutil.copytree(original.path, work / "society")
     society, start = Society(work / "society"), time.process_time()

@@ -17,7 +17,9 @@ def main(path: str) -> None:
     """Add the member ``longer``, trained on the same clock as `evolve`'s children."""
     data = load_data(DataSettings(name="cifar10", val=10_000, batch_size=256, shift=2, flip=True))
     training = Training(data, epochs=1000, recipe=RECIPE, keep="last", trainer={"enable_progress_bar": False})
-    print(fine_tune(Society(path), training._with(_seconds=SECONDS), "general", name="longer").lineage.cost)
+    print(
+        fine_tune(Society(path), training.changed(time_limit=SECONDS), "general", name="longer").lineage.cost
+    )
 
 
 if __name__ == "__main__":

@@ -15,17 +15,17 @@ from omegaconf import OmegaConf
 
 from experiments.paper.figures import PAPER, RESULTS
 from experiments.paper.measure import evaluate, full_report, member_logits
-from logifold.cli.commands.run import Settings
 from logifold.errors import LogifoldError
 from logifold.report.results import write_files
 from logifold.runs.building import Run
+from logifold.runs.config import RunSettings
 from logifold.runs.finishing import deliver
 from logifold.runs.profiles import read_run
 
 
 def collect(name: str, overrides: Sequence[str], results: Path, hardware: str) -> None:
     """Finish one experiment, and write its results beside its society and its report under ``results``."""
-    run = Run.checked(name, read_run(Settings, name, overrides))
+    run = Run.checked(name, read_run(RunSettings, name, overrides))
     society = run.build()
     # Under DDP every rank runs this script, and the first one measures.
     if int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0))):

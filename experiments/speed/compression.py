@@ -14,9 +14,9 @@ from torch import Tensor
 
 from experiments.speed.peer import voting_classifier
 from experiments.speed.timing import Record, ratio, spread
-from logifold.cli.commands.evaluate import Settings
 from logifold.data.load import load_data
 from logifold.deploy import compress
+from logifold.runs.config import RunSettings
 from logifold.runs.data_record import settings_with_data
 from logifold.society.inference.bodies import shared_bodies
 from logifold.society.inference.chunk import Chunk
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @torch.no_grad()
 def measure(settings: argparse.Namespace) -> Record:
-    data = load_data(settings_with_data(Settings, Society(settings.society), settings.data).data)
+    data = load_data(settings_with_data(RunSettings, Society(settings.society), settings.data).data)
     order = torch.randperm(len(data.test), generator=torch.Generator().manual_seed(0))
     test = data.test.select(order[: settings.test_rows])
     with tempfile.TemporaryDirectory() as folder:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from experiments.speed.timing import Record, ratio, spread
-from logifold.cli.commands.run import Settings
 from logifold.data.images import ImageData
 from logifold.data.load import load_data
 from logifold.models import build_network
+from logifold.runs.config import RunSettings
 from logifold.runs.profiles import read_run
 from logifold.runs.trainers import make_trainer
 from logifold.society.society import Society
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(settings: argparse.Namespace) -> Record:
-    config = read_run(Settings, settings.config, [])
+    config = read_run(RunSettings, settings.config, [])
     data = load_data(config.data)
     record: Record = {"config": settings.config, "precision": best_precision("cpu")}
     networks = {"config": config.network, "resnet_20": {"name": "resnet_v1"}}

@@ -3,19 +3,9 @@
 from itertools import groupby
 
 from logifold.errors import listing
+from logifold.evolution.registry import all_operations
 from logifold.society.member import Member
 from logifold.society.society import Society
-
-_MADE = {
-    "clone": "was trained from fresh weights as a clone of",
-    "filter": "was made as a filter from",
-    "fine_tune": "was fine-tuned from",
-    "marry": "was born of the marriage of",
-    "migrate": "migrated from",
-    "scale": "was scaled from",
-    "specialize": "was specialized from",
-    "widen": "was widened from",
-}
 
 
 def story(society: Society) -> list[str]:
@@ -37,7 +27,6 @@ def _joining(members: list[Member]) -> str:
         count = "1 epoch" if len(members) == 1 else f"{len(members)} epochs"
         return f"The run {last.run!r} gave {count}{seconds}."
     if lineage.parents:
-        return (
-            f"{last.name!r} {_MADE.get(lineage.operation, 'came from')} {listing(lineage.parents)}{seconds}."
-        )
+        sentence = getattr(all_operations().get(lineage.operation), "sentence", "") or "came from"
+        return f"{last.name!r} {sentence} {listing(lineage.parents)}{seconds}."
     return f"{last.name!r} was added."

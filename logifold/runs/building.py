@@ -1,21 +1,30 @@
-"""From a config to its society: the configs that it includes, then its charts, then its steps."""
+"""From a config to its society: the configs that it includes, then its charts, its steps and its test."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from lightning.pytorch.loggers import WandbLogger
+from omegaconf import OmegaConf
 
 from logifold.data.images import ImageData
 from logifold.data.load import load_data
 from logifold.errors import LogifoldError
-from logifold.runs.charts import Plan, plan_charts, train_chart
+from logifold.runs.charts import plan_charts, train_chart
+from logifold.runs.config import RunSettings
 from logifold.runs.data_record import remember_data
+from logifold.runs.finishing import deliver
+from logifold.runs.loggers import group_name, open_logger
 from logifold.runs.profiles import read_run
-from logifold.runs.sharing import Sharing, require_includable
+from logifold.runs.settings import literal
+from logifold.runs.sharing import Plan, Sharing, require_includable
 from logifold.runs.steps import check_steps, take_steps
+from logifold.runs.trainers import TrainerSettings, make_trainer
+from logifold.society.inference.loading import Build
+from logifold.society.membership import Committee
 from logifold.society.society import Society
-
-if TYPE_CHECKING:
-    from logifold.cli.commands.run import Settings
+from logifold.training.module import LogifoldModule
+from logifold.training.wandb.artifacts import log_society
 
 #: What an included config takes from the run that includes it, besides the data's root and held-out rows.
 _PASSED_ON = ("profile", "share", "seed", "trainer", "logger", "wandb")
@@ -25,13 +34,13 @@ _PASSED_ON = ("profile", "share", "seed", "trainer", "logger", "wandb")
 class Run:
     """A config with its data, and the runs that it includes by their names."""
 
-    settings: "Settings"
+    settings: RunSettings
     data: ImageData
     plans: list[Plan]
     included: dict[str, "Run"]
 
     @classmethod
-    def checked(cls, config: str, settings: "Settings", within: tuple[Path, ...] = ()) -> "Run":
+    def checked(cls, config: str, settings: RunSettings, within: tuple[Path, ...] = ()) -> "Run":
         """Load the data and make every check that needs no training. Nothing is written."""
         if not settings.charts and not settings.include:
             raise LogifoldError(
@@ -72,5 +81,33 @@ class Run:
                 Sharing(society, data, settings).include(name, run.build(), run.data)
         for plan in self.plans:
             train_chart(plan, society, data, settings)
-        take_steps(settings.grow, society, data, settings)
+        take_steps(society, data, settings)
         return society
+
+
+def run_config(config: str, *overrides: str) -> Society:
+    """Do what `logifold run` does with a shipped name or a YAML file, and any ``key=value`` settings."""
+    run = Run.checked(config, read_run(RunSettings, config, overrides))
+    resolved = OmegaConf.to_yaml(literal(asdict(run.settings))).encode()
+    evaluate_society(society := run.build(), run.data, run.settings, extra={"config.yaml": resolved})
+    return society
+
+
+def evaluate_society(
+    society: Society,
+    data: ImageData,
+    settings: TrainerSettings,
+    committee: Committee = None,
+    extra: Mapping[str, bytes] | None = None,
+    build: Build | None = None,
+) -> None:
+    """Test the society on the data's test split, and `deliver` on rank 0."""
+    module = LogifoldModule(society, settings.rule, settings.accuracy, committee, build)
+    with open_logger(settings, "evaluation") as logger:
+        trainer = make_trainer(settings.trainer, logger=logger, fast_dev_run=False)
+        trainer.test(module, datamodule=data, verbose=False)
+        if trainer.is_global_zero and module.evaluation is not None:
+            deliver(module.evaluation, settings, extra=extra)
+            if settings.wandb.artifact and isinstance(logger, WandbLogger):
+                log_society(logger, society, group_name(settings))
+        trainer.strategy.barrier()

@@ -2,67 +2,31 @@
 
 import shutil
 import time
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
+from typing import Any
 
+import torch
+from lightning import seed_everything
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+
+from logifold.data.images import ImageData
 from logifold.errors import LogifoldError
+from logifold.files import fingerprint
+from logifold.models import build_network, describe_network, prime_network
+from logifold.runs.config import RunSettings
+from logifold.runs.finishing import console
 from logifold.runs.loggers import open_logger
 from logifold.runs.settings import read_settings
+from logifold.runs.sharing import Plan, Sharing, learning_arguments, mark_finished
 from logifold.runs.trainers import make_trainer
+from logifold.society.admission.keep import Keep
+from logifold.society.member import Lineage, check_name
+from logifold.society.society import Society
+from logifold.training.chart import Chart
+from logifold.training.harvest.callback import Harvest
+from logifold.training.ranks import on_rank_zero
 from logifold.training.recipe import Recipe
-
-if TYPE_CHECKING:
-    from logifold.cli.commands.run import Settings
-    from logifold.data.images import ImageData
-    from logifold.society.society import Society
-
-#: The Trainer's arguments that change how a run looks but not what it learns.
-_COSMETIC = ("enable_progress_bar", "enable_model_summary", "log_every_n_steps", "profiler")
-
-
-@dataclass
-class TrainingData:
-    """One chart's departures from the settings under ``data``."""
-
-    #: Train on this many rows, drawn at random from the chart's flat target.
-    rows: int | None = None
-    batch_size: int | None = None
-    shift: int | None = None
-    flip: bool | None = None
-    cutout: int | None = None
-
-    def batching(self, data: "ImageData") -> "ImageData":
-        """The data with these batches and this augmentation. The caller chooses the ``rows``."""
-        own = {key: value for key, value in asdict(self).items() if key != "rows" and value is not None}
-        return data.replace(**own)
-
-
-@dataclass
-class ChartSettings:
-    """One entry of ``charts``. What is left out is taken from the top of the config."""
-
-    #: Per output, a class or a list of classes. The default is one output per class.
-    targets: list[Any] | None = None
-    network: dict[str, Any] | None = None
-    epochs: int | None = None
-    #: The keys that differ from the config's recipe.
-    recipe: dict[str, Any] = field(default_factory=dict)
-    #: As Harvest takes it: a count of best epochs, a least accuracy, or any of best, every and above.
-    keep: Any = None
-    training: TrainingData = field(default_factory=TrainingData)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One chart with nothing left out. Equal plans on equal data are the same run."""
-
-    name: str
-    targets: list[list[Any]]
-    network: dict[str, Any]
-    epochs: int
-    recipe: Recipe
-    keep: Any
-    training: TrainingData
+from logifold.voting.targets import Atlas, name_targets, resolve_targets
 
 
 def check_class_names(names: Any, key: str) -> None:
@@ -76,13 +40,8 @@ def check_class_names(names: Any, key: str) -> None:
         )
 
 
-def plan_charts(settings: "Settings", data: "ImageData") -> list[Plan]:
+def plan_charts(settings: RunSettings, data: ImageData) -> list[Plan]:
     """Check every chart, so that a mistake in the last does not wait for the first to train."""
-    from logifold.models import build_network, describe_network
-    from logifold.society.admission.keep import Keep
-    from logifold.society.member import check_name
-    from logifold.voting.targets import Atlas, name_targets, resolve_targets
-
     make_trainer(settings.trainer)
     plans, atlas = [], {}
     for name, chart in settings.charts.items():
@@ -104,26 +63,8 @@ def plan_charts(settings: "Settings", data: "ImageData") -> list[Plan]:
     return plans
 
 
-def learning_arguments(settings: "Settings") -> dict[str, Any]:
-    """The Trainer's arguments that may change what a chart learns."""
-    return {key: value for key, value in settings.trainer.items() if key not in _COSMETIC}
-
-
-def train_chart(plan: Plan, society: "Society", data: "ImageData", settings: "Settings") -> None:
+def train_chart(plan: Plan, society: Society, data: ImageData, settings: RunSettings) -> None:
     """Train and harvest one chart, from its last checkpoint if any, unless it is finished or shared."""
-    import torch
-    from lightning import seed_everything
-    from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
-
-    from logifold.files import fingerprint
-    from logifold.models import build_network, prime_network
-    from logifold.runs.finishing import console
-    from logifold.runs.sharing import Sharing
-    from logifold.society.member import Lineage
-    from logifold.training.chart import Chart
-    from logifold.training.harvest.callback import Harvest
-    from logifold.training.ranks import on_rank_zero
-
     arguments, sharing = learning_arguments(settings), Sharing(society, data, settings)
     source = {key: getattr(data, key) for key in ("batch_size", "shift", "flip", "cutout")}
     run_id = fingerprint([asdict(plan), source, data.train.sample_ids, settings.seed, arguments])
@@ -132,8 +73,7 @@ def train_chart(plan: Plan, society: "Society", data: "ImageData", settings: "Se
     folder = settings.folder / "checkpoints" / run_id
 
     def finish(outcome: str) -> None:
-        with society.edit_note("finished") as finished:
-            finished[run_id] = plan.name
+        mark_finished(society, run_id, plan.name)
         shutil.rmtree(folder, ignore_errors=True)
         console().print(f"{plan.name}: {outcome}", soft_wrap=True)
 

@@ -3,14 +3,12 @@
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
 from logifold.runs.settings import literal, read_settings
-
-if TYPE_CHECKING:
-    from logifold.society.society import Society
+from logifold.society.society import Society
 
 T = TypeVar("T")
 
@@ -20,7 +18,7 @@ def _paths(data: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
     return [(data, "root"), (data, "name"), *((part, "name") for part in data["parts"])]
 
 
-def remember_data(society: "Society", settings: DataSettings) -> None:
+def remember_data(society: Society, settings: DataSettings) -> None:
     """Record the settings, with each path also relative to the society so that both can move together."""
     from logifold.data.arrays import DOWNLOADS
 
@@ -36,7 +34,7 @@ def remember_data(society: "Society", settings: DataSettings) -> None:
         note.update(settings=data, relative=relative)
 
 
-def settings_with_data(schema: type[T], society: "Society", overrides: list[str]) -> T:
+def settings_with_data(schema: type[T], society: Society, overrides: list[str]) -> T:
     """Read a command's settings, whose ``data`` is that of the society's run unless they say otherwise.
 
     ``data=NAME`` is short for ``data.name=NAME``.

@@ -6,38 +6,16 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
+from dataclasses import asdict
 
-from logifold.errors import LogifoldError, suggestion
+from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
 
-if TYPE_CHECKING:
-    from lightning.pytorch.loggers import Logger
-
-    from logifold.runs.trainers import TrainerSettings
-
-LOGGERS = ("none", "csv", "wandb")
-MODES = ("offline", "online")
+from logifold.errors import LogifoldError
+from logifold.runs.trainers import TrainerSettings
 
 
-@dataclass
-class WandbSettings:
-    """The settings under ``wandb``."""
-
-    #: offline, or online once you have logged in.
-    mode: str = "offline"
-    project: str = "logifold"
-    #: What the runs of one experiment share. By default it is made from `out`.
-    group: str | None = None
-    #: Log the society, with its weights, as an artifact of the evaluation.
-    artifact: bool = False
-
-    def __post_init__(self) -> None:
-        if self.mode not in MODES:
-            raise LogifoldError(f"There is no wandb.mode {self.mode!r}. {suggestion(self.mode, MODES)}")
-
-
-def group_name(settings: "TrainerSettings") -> str:
+def group_name(settings: TrainerSettings) -> str:
     """The same for every command that writes to one folder, and different for another of the same name."""
     folder = settings.folder.resolve()
     return settings.wandb.group or f"{folder.name[:64]}-{hashlib.sha256(bytes(folder)).hexdigest()[:6]}"
@@ -57,11 +35,8 @@ def _logged_in() -> bool:
 
 
 @contextmanager
-def open_logger(settings: "TrainerSettings", name: str) -> Iterator["Logger | bool"]:
+def open_logger(settings: TrainerSettings, name: str) -> Iterator[Logger | bool]:
     """The logger of one run of a command, such as one chart's training. ``False`` if there is none."""
-    from lightning.pytorch.loggers import CSVLogger, WandbLogger
-    from lightning.pytorch.utilities import rank_zero_only
-
     if settings.logger != "wandb":
         yield settings.logger == "csv" and CSVLogger(settings.folder / "logs", name=None)
         return

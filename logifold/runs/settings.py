@@ -190,8 +190,11 @@ def describe(schema: type) -> str:
 
 
 def _lines(schema: type, defaults: Any, prefix: str) -> Iterator[str]:
-    source = "".join(inspect.getsource(base) for base in reversed(schema.__mro__) if is_dataclass(base))
+    # A dataclass that was made at run time has no source, and holds its help in its fields.
+    written = [base for base in schema.__mro__[::-1] if hasattr(inspect.getmodule(base), base.__name__)]
+    source = "".join(map(inspect.getsource, filter(is_dataclass, written)))
     comments = {key: text for text, key in re.findall(r"((?: +#:.*\n)+) +(\w+):", source)}
+    comments |= {one.name: one.metadata["help"] for one in fields(schema) if one.metadata}
     for key, kind in get_type_hints(schema).items():
         if isinstance(kind, type) and is_dataclass(kind):
             yield from _lines(kind, defaults[key], f"{prefix}{key}.")

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from logifold.data.images import ImageData, Images
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.engine.training import Training
 from logifold.files import fingerprint, tensor_digest
-from logifold.runs.charts import Plan, learning_arguments
+from logifold.runs.config import RunSettings, TrainingData
 from logifold.runs.trainers import make_trainer, trainer_arguments
 from logifold.society.admission.epochs import claim_label, offer
 from logifold.society.admission.joining import Answers, enrol
@@ -18,12 +18,36 @@ from logifold.society.admission.keep import Keep
 from logifold.society.inference.loading import Networks
 from logifold.society.member import Member
 from logifold.society.society import Society
+from logifold.training.recipe import Recipe
 from logifold.voting.targets import owners, resolve_targets
 
-if TYPE_CHECKING:
-    from logifold.cli.commands.run import Settings
-
 T = TypeVar("T")
+#: The Trainer's arguments that change how a run looks but not what it learns.
+_COSMETIC = ("enable_progress_bar", "enable_model_summary", "log_every_n_steps", "profiler")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One chart with nothing left out. Equal plans on equal data are the same run."""
+
+    name: str
+    targets: list[list[Any]]
+    network: dict[str, Any]
+    epochs: int
+    recipe: Recipe
+    keep: Any
+    training: TrainingData
+
+
+def learning_arguments(settings: RunSettings) -> dict[str, Any]:
+    """The Trainer's arguments that may change what a chart learns."""
+    return {key: value for key, value in settings.trainer.items() if key not in _COSMETIC}
+
+
+def mark_finished(society: Society, key: str, name: str) -> None:
+    """Write down that a chart, a step or an inclusion need not be done again."""
+    with society.edit_note("finished") as finished:
+        finished[key] = name
 
 
 def _content(images: Images) -> str:
@@ -39,12 +63,12 @@ class Sharing:
     on. So a copy is what training would have given, whatever other classes either society has.
     """
 
-    def __init__(self, society: Society, data: ImageData, settings: "Settings") -> None:
+    def __init__(self, society: Society, data: ImageData, settings: RunSettings) -> None:
         self.society, self.data, self.settings = society, data, settings
 
     def agree(self, action: Callable[[], T]) -> T:
         """Act on rank 0, even before the other ranks have been started."""
-        return Training(self.data, trainer=trainer_arguments(self.settings.trainer))._on_rank_zero(action)
+        return self._training.on_rank_zero(action)
 
     def record(self, plan: Plan, run_id: str, seconds: float) -> None:
         """Let other runs find a finished chart."""
@@ -90,10 +114,13 @@ class Sharing:
                 renamed = replace(member, name=f"{name}/{member.name}", run=name, lineage=lineage)
                 answers = self._answers(networks, member, same)
                 enrol(self.society, renamed, answers, source.weights(member), quiet=True)
-            with self.society.edit_note("finished") as finished:
-                finished[f"include {name}"] = name
+            mark_finished(self.society, f"include {name}", name)
 
         self.agree(copy)
+
+    @cached_property
+    def _training(self) -> Training:
+        return Training(self.data, trainer=trainer_arguments(self.settings.trainer))
 
     @cached_property
     def _validation(self) -> str:

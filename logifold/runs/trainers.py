@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from logifold.errors import LogifoldError, suggestion
-from logifold.runs.loggers import LOGGERS, WandbSettings
 from logifold.runs.settings import VoteSettings
+from logifold.training.recipe import best_precision
 
 if TYPE_CHECKING:
     from lightning import Trainer
@@ -25,6 +25,25 @@ _NOISE = (
     "LeafSpec",
     "have no logger configured",
 )
+LOGGERS = ("none", "csv", "wandb")
+MODES = ("offline", "online")
+
+
+@dataclass
+class WandbSettings:
+    """The settings under ``wandb``."""
+
+    #: offline, or online once you have logged in.
+    mode: str = "offline"
+    project: str = "logifold"
+    #: What the runs of one experiment share. By default it is made from `out`.
+    group: str | None = None
+    #: Log the society, with its weights, as an artifact of the evaluation.
+    artifact: bool = False
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise LogifoldError(f"There is no wandb.mode {self.mode!r}. {suggestion(self.mode, MODES)}")
 
 
 @dataclass
@@ -47,8 +66,6 @@ class TrainerSettings(VoteSettings):
 def trainer_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     """The user's arguments for a Trainer, checked, over the tuned defaults."""
     from lightning import Trainer
-
-    from logifold.training.recipe import best_precision
 
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)

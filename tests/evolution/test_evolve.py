@@ -5,7 +5,9 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from logifold import LogifoldError, Society
-from logifold.evolution import battle, evolve, fine_tune, generations, migrate, specialize, story
+from logifold.evolution import battle, evolve, fine_tune, migrate, specialize, story
+from logifold.evolution.engine import child_module
+from logifold.evolution.search import generations
 from logifold.evolution.search.judging import Trial, confused_group, helps, idle_charts
 from logifold.evolution.search.strategy import Situation, choose_move
 from logifold.society.member import Member
@@ -95,8 +97,6 @@ def test_a_child_that_diverges_ends_only_its_generation(society):
 
 
 def test_a_child_on_the_clock_ends_its_schedule_when_its_time_is_up(society, monkeypatch):
-    from logifold.evolution import apprentice
-
     class Clock:
         now = 0.0
 
@@ -108,9 +108,9 @@ def test_a_child_on_the_clock_ends_its_schedule_when_its_time_is_up(society, mon
         clock.now += 1
 
     clock, rates = Clock(), []
-    monkeypatch.setattr(apprentice, "time", clock)
+    monkeypatch.setattr(child_module, "time", clock)
     trainer = {**QUIET, "callbacks": [LambdaCallback(on_before_optimizer_step=tick)]}
-    child = fine_tune(society, training(epochs=30, keep="last", trainer=trainer)._with(_seconds=20))
+    child = fine_tune(society, training(epochs=30, keep="last", trainer=trainer).changed(time_limit=20))
     assert len(rates) == 20 and child.lineage.cost["epochs"] == 2.5
     assert rates[0] < rates[2] == pytest.approx(1e-3, rel=0.01) and rates[-1] < 1e-4
 

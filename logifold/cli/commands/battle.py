@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from logifold.errors import listing
+from logifold.evolution.operations.selection import undo_battle
+from logifold.evolution.registry import all_operations
 from logifold.runs.settings import read_settings
-from logifold.runs.steps import Step, check_step, choose_step
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -20,13 +21,12 @@ class Settings:
 def main(path: str, overrides: list[str]) -> None:
     settings = read_settings(Settings, overrides)
 
-    from logifold.evolution.operations.selection import undo_battle
     from logifold.society.society import Society
 
     society = Society(path)
     if settings.undo:
         print(f"Brought back {listing(undo_battle(society)) or 'no chart'}.")
     else:
-        step = Step(operation="battle", accuracy=settings.accuracy)
-        check_step(step, society.classes)
-        choose_step(step, society)
+        battle = all_operations()["battle"]
+        battle.check_numbers(accuracy=settings.accuracy)
+        print(battle(society, accuracy=settings.accuracy))

@@ -20,8 +20,8 @@ class Settings(TrainerSettings):
 def main(path: str, overrides: list[str]) -> None:
     from logifold.cli.named_models import read_build
     from logifold.data.load import load_data
+    from logifold.runs.building import evaluate_society
     from logifold.runs.data_record import settings_with_data
-    from logifold.runs.finishing import evaluate_society
     from logifold.society.society import Society
 
     society = Society(path)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from logifold.data.settings import DataSettings
-from logifold.runs.steps import GrowingSettings, Step, check_step, train_step
+from logifold.runs.config import GrowingSettings, Step
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -28,6 +28,7 @@ class Settings(GrowingSettings):
 def main(path: str, overrides: list[str]) -> None:
     from logifold.data.load import load_data
     from logifold.runs.data_record import settings_with_data
+    from logifold.runs.steps import check_step, train_step
     from logifold.society.society import Society
 
     society = Society(path)

@@ -1,25 +1,19 @@
 """Apply one operation to a society, by default with the data of the run that made it.
 
-OPERATION is specialize, filter, migrate, marry, clone, fine_tune, widen or scale, which make a member;
-committee, activate, deactivate or remove, which choose among the members; or extend, which adds the
-classes and validation rows that `data` has beyond the society's."""
+OPERATION is extend, which adds the classes and validation rows that `data` has beyond the society's, or
+one of these, each with its own settings:"""
 
 from dataclasses import dataclass, field, fields
 
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError, listing, suggestion
+from logifold.evolution.registry import all_operations
+from logifold.runs.config import GrowingSettings, Options, Step
 from logifold.runs.settings import read_settings
-from logifold.runs.steps import (
-    OPERATIONS,
-    GrowingSettings,
-    Options,
-    Step,
-    check_step,
-    choose_step,
-    train_step,
-)
 
 ARGUMENTS = ("SOCIETY", "OPERATION")
+OPERATIONS = all_operations()
+__doc__ += "".join(f"\n  {name:<11} {', '.join(one.parameters)}" for name, one in OPERATIONS.items())
 
 
 @dataclass
@@ -31,11 +25,13 @@ def main(path: str, operation: str, overrides: list[str]) -> None:
     if operation not in (names := [*OPERATIONS, "extend"]):
         raise LogifoldError(f"There is no operation {operation!r}. {suggestion(operation, names)}")
 
+    from logifold.data.load import load_data
     from logifold.runs.data_record import remember_data, settings_with_data
+    from logifold.runs.steps import check_step, choose_step, train_step
     from logifold.society.society import Society
 
     society = Society(path)
-    needs_data = operation == "extend" or "training" in OPERATIONS[operation]
+    needs_data = operation == "extend" or OPERATIONS[operation].trains
     settings = (
         settings_with_data(Settings, society, overrides) if needs_data else read_settings(Settings, overrides)
     )
@@ -47,8 +43,6 @@ def main(path: str, operation: str, overrides: list[str]) -> None:
     if not needs_data:
         choose_step(step, society)
         return
-
-    from logifold.data.load import load_data
 
     data = load_data(settings.data)
     if operation != "extend":

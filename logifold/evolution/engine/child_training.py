@@ -15,12 +15,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from logifold.errors import LogifoldError, listing
-from logifold.evolution.checks import check_numbers
 from logifold.evolution.engine.child_module import ChildModule
 from logifold.evolution.engine.domains import cover
 from logifold.evolution.engine.parents import Child
 from logifold.evolution.engine.training import Training
-from logifold.evolution.operations.selection import WANTED_ACCURACY
+from logifold.evolution.registry import WANTED_ACCURACY, all_operations
 from logifold.files import fingerprint
 from logifold.models.calling.state import weights_of
 from logifold.models.composite import head_of
@@ -47,10 +46,11 @@ class DivergedError(LogifoldError):
 class ChildTraining:
     """One call of an operation. The same call again finds its member, or its checkpoint.
 
+    ``epochs`` and ``recipe`` hold unless ``training`` gives others. ``settings`` go into the lineage.
+
     Attributes:
         done: The member, if this call was made before.
         labels: (rows,) the classes of the training rows.
-        limit: Seconds after which training ends, if it must fit a budget.
     """
 
     def __init__(
@@ -58,26 +58,25 @@ class ChildTraining:
         society: Society,
         training: Training,
         operation: str,
+        *,
         parents: Sequence[str | None],
         name: str | None,
-        settings: dict[str, Any],
-        epochs: int,
-        recipe: Recipe,
+        epochs: int = 3,
+        recipe: Recipe | None = None,
+        **settings: Any,
     ) -> None:
         self.society, self.training, self.operation, self.settings = society, training, operation, settings
         self.epochs = epochs if training.epochs is None else training.epochs
-        check_numbers(operation, **settings)
-        given, self.recipe = training.recipe, training._recipe(recipe)
-        self.labels, self._start = training._read_labels(society), time.monotonic()
+        all_operations()[operation].check_numbers(**settings)
+        given, self.recipe = training.recipe, training.recipe_over(recipe or Recipe())
+        self.labels, self._start = training.read_labels(society), time.monotonic()
         # Starting the ranks may seed the program again, so it comes before `seeded`.
-        self._ranks = training._ranks
-        self.limit: float | None = training._seconds
-        emphasis = {str(key): value for key, value in (training.emphasis or {}).items()}
-        settings |= {"keep": training.keep, "seed": training.seed} | (
-            {"emphasis": emphasis} if emphasis else {}
-        )
+        self._ranks = training.ranks
+        settings |= {"keep": training.keep, "seed": training.seed}
+        if training.emphasis:
+            settings["emphasis"] = {str(key): value for key, value in training.emphasis.items()}
         asked = asdict(given) if isinstance(given, Recipe) else dict(given or {})
-        rows = sample_ids(training._train.dataset) or self.labels.tolist()
+        rows = sample_ids(training.train_loader.dataset) or self.labels.tolist()
         # Parents count as they were asked for: "the best chart" may be this very child by the second call.
         self.key = fingerprint([operation, list(parents), name, settings, self.epochs, asked, rows])
         members = society.members
@@ -111,7 +110,7 @@ class ChildTraining:
 
     def answers(self, module: ChildModule, loader: DataLoader[Any]) -> Tensor:
         """The module's outputs on every row of a loader, in order and on every rank."""
-        self.training._trainer().validate(module, loader, verbose=False)
+        self.training.make_trainer().validate(module, loader, verbose=False)
         return module.answers
 
     def train(
@@ -128,25 +127,25 @@ class ChildTraining:
         return the loaders to use in place of the user's.
         """
         training, rows = self.training, self.home_rows(child) if rows is None else rows
-        premises = self.name, self.key, training._train, training._val, parents
-        training._on_rank_zero(lambda: check_run(self.society, *premises))
+        premises = self.name, self.key, training.train_loader, training.val_loader, parents
+        training.on_rank_zero(lambda: check_run(self.society, *premises))
         module = child.module(training, self.recipe)
         module.train()
         loaders = adjust(module) if adjust else None
         if self._ranks.world_size > 1:
             module.seed = int(torch.randint(2**31, ()))
-        train, val = loaders or (training._loader(rows, shuffle=True), training._val)
+        train, val = loaders or (training.loader(rows, shuffle=True), training.val_loader)
         if module.seed is not None:
             train = _dealt(train, self._ranks, module.seed)
         epochs = 0.0
         folder = self.society.path / UNFINISHED / fingerprint([self.key, [p.weights for p in parents]])
         if self.epochs:
-            module.limit = self.limit
+            module.limit = training.time_limit
             if training.keep != "last":
                 module.score = self._scorer(child.member, judged)
             callbacks = training.trainer.get("callbacks") or []
             callbacks = [*(callbacks if isinstance(callbacks, list) else [callbacks]), _Checkpoint(folder)]
-            trainer = training._trainer(True, max_epochs=self.epochs, callbacks=callbacks)
+            trainer = training.make_trainer(fitting=True, max_epochs=self.epochs, callbacks=callbacks)
             resume = folder / "latest.ckpt" if (folder / "latest.ckpt").exists() else None
             module.fit(trainer, train, None if module.score is None else val, resume)
             epochs = min(self.epochs, module.batches / len(train))
@@ -154,7 +153,7 @@ class ChildTraining:
         if not best:
             best = {"logits": self.answers(module, val), "weights": weights_of(child.net)}
         if not best["logits"].isfinite().all():
-            training._on_rank_zero(lambda: shutil.rmtree(folder, ignore_errors=True))
+            training.on_rank_zero(lambda: shutil.rmtree(folder, ignore_errors=True))
             raise DivergedError(f"{self.name!r} diverged: its outputs hold NaN. Lower the recipe's `lr`.")
         # The clock of a resumed run includes the time before it was stopped.
         seconds = max(time.monotonic() - self._start, module.seconds)
@@ -196,28 +195,23 @@ class ChildTraining:
 
         hook = head.register_forward_pre_hook(lambda _, inputs: caught.append(inputs[0]))
         module.read, (distinct, repeats) = features, rows.unique(return_inverse=True)
-        train = self.answers(module, self.training._loader(distinct))[repeats]
-        val = self.answers(module, self.training._val)
+        train = self.answers(module, self.training.loader(distinct))[repeats]
+        val = self.answers(module, self.training.val_loader)
         hook.remove()
         module.read, module.source, module.unpack = head.forward, None, None
         # Labels are read as users give them: by name where the names are integers.
         classes = self.society.classes
         names = torch.tensor(classes) if isinstance(classes[0], int) else torch.arange(len(classes))
-        return (
-            DataLoader(
-                TensorDataset(train, names[self.labels[rows]]), **self.training._batching(len(rows), True)
-            ),
-            DataLoader(TensorDataset(val, torch.zeros(len(val))), batch_size=4096),
-        )
+        table = TensorDataset(train, names[self.labels[rows]])
+        val_loader = DataLoader(TensorDataset(val, torch.zeros(len(val))), batch_size=4096)
+        return DataLoader(table, **self.training.batching(len(rows), shuffle=True)), val_loader
 
     def _scorer(self, member: Member, judged: Tensor | None) -> Callable[[Tensor], float]:
         validation, classes = self.society.validation, self.society.classes
         assert validation is not None
-        targets, rows = (
-            resolve_targets(classes, member.targets, self.name),
-            (~validation.calibration).nonzero(),
-        )
-        rows = rows.squeeze(1) if judged is None else rows.squeeze(1)[judged]
+        targets = resolve_targets(classes, member.targets, self.name)
+        rows = (~validation.calibration).nonzero().squeeze(1)
+        rows = rows if judged is None else rows[judged]
         labels = validation.labels[rows]
         if self.training.keep == "best":
             return lambda logits: chart_accuracy(logits[rows], targets, labels, len(classes))

@@ -83,7 +83,7 @@ class Child:
             emphasis=training.emphasis,
             unpack=training.unpack,
         )
-        module.source = training._module
+        module.source = training.data_module
         return module
 
     @torch.no_grad()
@@ -91,7 +91,7 @@ class Child:
         """Its (rows, targets) logits on a few training inputs, which are the same at every call."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            batch = next(iter(training._loader(torch.arange(min(8, len(training._rows))))))
-            if (source := training._module) is not None:
+            batch = next(iter(training.loader(torch.arange(min(8, len(training.rows))))))
+            if (source := training.data_module) is not None:
                 batch = through_hooks(source, own_hooks(source), batch, torch.device("cpu"))
         return self.module(training).eval().logits(labelled(batch, training.unpack)[0]).float()

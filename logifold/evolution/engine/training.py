@@ -13,7 +13,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, Subset
 
 from logifold.errors import LogifoldError, listing
-from logifold.evolution.checks import check_numbers
+from logifold.evolution.registry import EPOCHS
 from logifold.models.calling.batches import Unpack, labelled
 from logifold.society.inference.loading import Build
 from logifold.society.rows.loaders import (
@@ -68,44 +68,46 @@ class Training:
 
     def __post_init__(self) -> None:
         self.epochs = self.trainer.get("max_epochs", self.epochs)
-        check_numbers("Training", epochs=self.epochs or 0)
+        EPOCHS.check("Training", "epochs", self.epochs or 0)
         if self.keep not in KEEPS:
             raise LogifoldError(f"`keep` must be one of {listing(KEEPS)}, not {self.keep!r}.")
         if any(word in str(self.trainer.get("strategy")) for word in ("spawn", "fork", "notebook")):
             raise LogifoldError(_SAME_PROCESSES)
-        self._module = self.train if isinstance(self.train, LightningDataModule) else None
+        self.data_module = self.train if isinstance(self.train, LightningDataModule) else None
         loaders: list[Any] = [self.train, self.val]
-        if self._module is not None:
-            self._module.prepare_data()
-            self._module.setup("fit")
-            own = self.val if self.val is not None else each_loader(self._module.val_dataloader())[0]
-            loaders = [self._module.train_dataloader(), own]
-        self._train: Any = loaders[0]
-        self._val: Any = loaders[1]
-        if not isinstance(self._train, DataLoader) or isinstance(self._train.dataset, data.IterableDataset):
+        if self.data_module is not None:
+            self.data_module.prepare_data()
+            self.data_module.setup("fit")
+            own = self.val if self.val is not None else each_loader(self.data_module.val_dataloader())[0]
+            loaders = [self.data_module.train_dataloader(), own]
+        self.train_loader: Any = loaders[0]
+        self.val_loader: Any = loaders[1]
+        if not isinstance(self.train_loader, DataLoader) or isinstance(
+            self.train_loader.dataset, data.IterableDataset
+        ):
             raise LogifoldError(
                 "Operations choose their own rows, so `train` must be one DataLoader over a data set with "
                 "numbered rows, or a LightningDataModule that gives one."
             )
-        require_whole_pass([planned_rows(self._val)], self._val, "Training")
-        self._rows = _rows_of(self._train)
+        require_whole_pass([planned_rows(self.val_loader)], self.val_loader, "Training")
+        self.rows = _rows_of(self.train_loader)
         # Set by `evolve`, whose children must fit a budget of time.
-        self._seconds: float | None = None
+        self.time_limit: float | None = None
         self._labels: dict[tuple[ClassName, ...], tuple[Tensor, Tensor]] = {}
 
-    def _with(self, **changes: Any) -> "Training":
+    def changed(self, **changes: Any) -> "Training":
         """The same data, prepared and read only once, under other settings."""
         vars(other := copy(self)).update(changes)
         return other
 
-    def _recipe(self, default: Recipe) -> Recipe:
+    def recipe_over(self, default: Recipe) -> Recipe:
         if isinstance(self.recipe, Recipe):
             return self.recipe
         if unknown := set(self.recipe or {}) - set(asdict(default)):
             raise LogifoldError(f"A recipe has no {listing(unknown)}. It has {listing(asdict(default), 20)}.")
         return replace(default, **(self.recipe or {}))
 
-    def _read_labels(self, society: Society) -> Tensor:
+    def read_labels(self, society: Society) -> Tensor:
         """The (rows,) class positions of the training rows, once the validation set is seen to line up."""
         classes = tuple(society.classes)
 
@@ -115,25 +117,30 @@ class Training:
                 return torch.cat([reader(labelled(batch, self.unpack)[1]).cpu() for batch in loader])
 
         if classes not in self._labels:
-            order = first_of_each(torch.tensor(planned_rows(self._val)))
-            self._labels[classes] = read(self._loader(torch.arange(len(self._rows)))), read(self._val)[order]
+            order = first_of_each(torch.tensor(planned_rows(self.val_loader)))
+            self._labels[classes] = (
+                read(self.loader(torch.arange(len(self.rows)))),
+                read(self.val_loader)[order],
+            )
         if (validation := society.validation) is not None:
-            validation.require_same(self._labels[classes][1], sample_ids(self._val.dataset), "to be trained")
+            validation.require_same(
+                self._labels[classes][1], sample_ids(self.val_loader.dataset), "to be trained"
+            )
         return self._labels[classes][0]
 
-    def _loader(self, rows: Tensor, shuffle: bool = False) -> DataLoader[Any]:
+    def loader(self, rows: Tensor, shuffle: bool = False) -> DataLoader[Any]:
         """A loader like the user's over some of its rows, which may repeat."""
-        own, chosen = self._train, self._rows[rows]
+        own, chosen = self.train_loader, self.rows[rows]
         options = {key: getattr(own, key) for key in ("num_workers", "pin_memory", "worker_init_fn")}
         dataset = Subset(own.dataset, chosen.tolist())
-        return DataLoader(dataset, collate_fn=own.collate_fn, **options, **self._batching(len(rows), shuffle))
+        return DataLoader(dataset, collate_fn=own.collate_fn, **options, **self.batching(len(rows), shuffle))
 
-    def _batching(self, n_rows: int, shuffle: bool) -> dict[str, Any]:
-        size = self._train.batch_size or getattr(self._train.batch_sampler, "batch_size", 32)
+    def batching(self, n_rows: int, shuffle: bool) -> dict[str, Any]:
+        size = self.train_loader.batch_size or getattr(self.train_loader.batch_sampler, "batch_size", 32)
         # A last batch of a few rows would upset BatchNorm just before the child is stored.
         return {"batch_size": size, "shuffle": shuffle, "drop_last": shuffle and n_rows >= 16 * size}
 
-    def _trainer(self, fitting: bool = False, **fixed: Any) -> Trainer:
+    def make_trainer(self, fitting: bool = False, **fixed: Any) -> Trainer:
         """A new Trainer. Only one that is ``fitting`` gets the user's logger and callbacks."""
         given = {**_QUIET, "devices": 1, "num_sanity_val_steps": 0, **self.trainer}
         # A strategy belongs to one Trainer for good.
@@ -143,15 +150,15 @@ class Training:
         whole = {"limit_val_batches": None, "fast_dev_run": False, "inference_mode": False}
         return Trainer(**{**given, **whole, **fixed})
 
-    def _on_rank_zero(self, action: Callable[[], T]) -> T:
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Act once, however many ranks there are, and give all of them the result."""
         # Rank 0 must not write what another rank is still reading.
-        self._ranks.strategy.barrier()
-        return on_rank_zero(self._ranks, action)
+        self.ranks.strategy.barrier()
+        return on_rank_zero(self.ranks, action)
 
     @cached_property
-    def _ranks(self) -> Trainer:
-        if has_passing_ranks(trainer := self._trainer()):
+    def ranks(self) -> Trainer:
+        if has_passing_ranks(trainer := self.make_trainer()):
             raise LogifoldError(_SAME_PROCESSES)
         if trainer.world_size > 1:
             # The other ranks exist only after a Trainer has run something.

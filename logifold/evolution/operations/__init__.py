@@ -1,1 +1,1 @@
-"""One file for each operation."""
+"""Each file here registers its operations. `--help` reads them all, so none imports torch at its top."""

@@ -1,26 +1,30 @@
 """Marriage: one child that hears several parents."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
 
-import torch
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from logifold.errors import LogifoldError, listing
-from logifold.evolution.engine.child_training import ChildTraining
-from logifold.evolution.engine.heads import inheritance
-from logifold.evolution.engine.parents import Child, choose_parent
-from logifold.evolution.engine.training import Training
-from logifold.models.calling.state import weights_of
-from logifold.models.composite import MAX_PARENTS
-from logifold.society.member import CUSTOM, Member
-from logifold.society.society import Society
+from logifold.evolution import engine
+from logifold.evolution.registry import register
 from logifold.training.recipe import Recipe
-from logifold.voting.targets import NamedTargets, name_targets, resolve_targets
+
+if TYPE_CHECKING:
+    from logifold.society.member import Member
+    from logifold.society.society import Society
+    from logifold.voting.targets import NamedTargets
 
 
+def _check(step: Any) -> None:
+    if len(step.members) < 2:
+        raise LogifoldError("marry needs two `members` or more.")
+
+
+@register("marry", sentence="was born of the marriage of", check=_check)
 def marry(
     society: Society,
-    training: Training,
+    training: engine.Training,
     parents: Sequence[str],
     targets: NamedTargets | None = None,
     *,
@@ -31,14 +35,23 @@ def marry(
     The layer starts as the mean of the parents that know each target. By default there is one target for
     each class that some parent knows.
     """
+    import torch
+
+    from logifold.models.calling.state import weights_of
+    from logifold.models.composite import MAX_PARENTS
+    from logifold.society.member import CUSTOM
+    from logifold.voting.targets import name_targets, resolve_targets
+
     if isinstance(parents, str) or not 2 <= len(parents) <= MAX_PARENTS:
         raise LogifoldError(f"A marriage needs a list of 2 to {MAX_PARENTS} parents, not {parents!r:.200}.")
     classes = society.classes
     named = None if targets is None else name_targets(classes, resolve_targets(classes, targets, "marry"))
-    call = ChildTraining(society, training, "marry", parents, name, {"targets": named}, 3, Recipe(lr=1e-4))
-    if call.done:
-        return call.done
-    members = [choose_parent(society, parent) for parent in parents]
+    job = engine.ChildTraining(
+        society, training, "marry", parents=parents, name=name, recipe=Recipe(lr=1e-4), targets=named
+    )
+    if job.done:
+        return job.done
+    members = [engine.choose_parent(society, parent) for parent in parents]
     if len({str(m.transform) + (m.run if m.transform == CUSTOM else "") for m in members}) > 1:
         raise LogifoldError(
             f"{listing(member.name for member in members)} preprocess their inputs differently, and a child "
@@ -50,15 +63,15 @@ def marry(
         {"network": m.network, "targets": len(m.targets), "place": m.place, "kind": m.kind, "merge": m.merge}
         for m in members
     ]
-    with call.seeded(), torch.no_grad():
-        copies = [Child.of(society, member, training) for member in members]
+    with job.seeded(), torch.no_grad():
+        copies = [engine.Child.of(society, member, training) for member in members]
         network = {"name": "married", "parents": described, "outputs": len(named)}
         child = copies[0].rebuilt(network, targets=named, kind="logits", place=None, merge=None)
         net: Any = child.net
         for slots, copy in zip(map(weights_of, net.parents), copies, strict=True):
             for key, tensor in weights_of(copy.net).items():
                 slots[key].copy_(tensor)
-        shares = torch.cat([inheritance(member.targets, named) for member in members], dim=1)
+        shares = torch.cat([engine.inheritance(member.targets, named) for member in members], dim=1)
         net.head.weight.copy_(shares / shares.sum(1, keepdim=True).clamp(min=1))
-    with call.seeded():
-        return call.train(child, members)
+    with job.seeded():
+        return job.train(child, members)

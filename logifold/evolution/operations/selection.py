@@ -1,17 +1,17 @@
 """Choosing who votes, from stored outputs alone."""
 
-import torch
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
 
 from logifold.errors import listing
-from logifold.evolution.engine.domains import certain_and_right
-from logifold.society.membership import Committee
-from logifold.society.society import Society
-from logifold.voting.domains import FuzzyDomain
-from logifold.voting.rule import check_accuracy
-from logifold.voting.targets import flat_target, is_fine, owners
+from logifold.evolution import engine
+from logifold.evolution.registry import ACCURACY, WANTED_ACCURACY, Setting, register
 
-#: The wanted accuracy of migration, battle and ``keep="coverage"`` unless another is given.
-WANTED_ACCURACY = 0.95
+if TYPE_CHECKING:
+    from logifold.society.membership import Committee
+    from logifold.society.society import Society
 
 
 def battle(society: Society, accuracy: float = WANTED_ACCURACY, committee: Committee = None) -> list[str]:
@@ -20,6 +20,12 @@ def battle(society: Society, accuracy: float = WANTED_ACCURACY, committee: Commi
     A chart's cover is the validation inputs where it is certain and right at the wanted accuracy. Returns
     the losers, whom ``society.set_active(losers, True)`` or `undo_battle` brings back.
     """
+    import torch
+
+    from logifold.voting.domains import FuzzyDomain
+    from logifold.voting.rule import check_accuracy
+    from logifold.voting.targets import flat_target, is_fine, owners
+
     levels = torch.tensor([check_accuracy(accuracy)], dtype=torch.float64)
     active = set(society.active)
     evidence = society.evidence([name for name in society.select(committee) if name in active]).for_choosing()
@@ -29,7 +35,7 @@ def battle(society: Society, accuracy: float = WANTED_ACCURACY, committee: Commi
     for name in sorted(fine, key=lambda name: (-evidence.accuracy(name), name)):
         logits, targets, flat = evidence.logits[name], charts[name], flat_target(charts[name])
         cutoff = FuzzyDomain.measure(logits, targets, labels, n_classes).at_levels(levels)[0][0]
-        own = certain_and_right(logits, owners(targets, n_classes)[labels], cutoff)
+        own = engine.certain_and_right(logits, owners(targets, n_classes)[labels], cutoff)
         if flat in covered and not (own & ~covered[flat]).any():
             losers.append(name)
         else:
@@ -57,3 +63,35 @@ def fine_charts(society: Society, committee: Committee = None) -> list[str]:
     """The members whose every target is one class, to vote as a committee."""
     members = society.members
     return [name for name in society.select(committee) if all(len(t) == 1 for t in members[name].targets)]
+
+
+@register("battle", settings={"accuracy": ACCURACY})
+def _battle(society: Society, accuracy: float = WANTED_ACCURACY, members: Committee = None) -> str:
+    losers = battle(society, accuracy, society.select(members))
+    return f"The battle deactivated {listing(losers) or 'no chart'}.\n{_count(society)}"
+
+
+@register("committee", settings={"fine": Setting(bool, "Put only fine charts in the committee.")})
+def _committee(society: Society, name: str, members: Committee = None, fine: bool = False) -> str:
+    society.save_committee(name, fine_charts(society, members) if fine else society.select(members))
+    return _count(society)
+
+
+@register("remove")
+def _remove(society: Society, members: list[str]) -> str:
+    society.remove(members)
+    return _count(society)
+
+
+def _set_active(active: bool, society: Society, members: list[str]) -> str:
+    society.set_active(chosen := society.select(members), active)
+    society.record_event(f"{listing(chosen)} became {'active' if active else 'inactive'}.")
+    return _count(society)
+
+
+register("activate")(partial(_set_active, True))
+register("deactivate")(partial(_set_active, False))
+
+
+def _count(society: Society) -> str:
+    return f"{len(society.active)} of {len(society)} members are active."

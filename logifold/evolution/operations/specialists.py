@@ -1,25 +1,36 @@
 """Specialists and filters: a parent's body under a last layer for other targets."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import partial
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from logifold.errors import LogifoldError
-from logifold.evolution.engine.child_training import ChildTraining
-from logifold.evolution.engine.heads import with_head
-from logifold.evolution.engine.parents import Child, choose_parent
-from logifold.evolution.engine.training import Training
-from logifold.society.member import Member
-from logifold.society.society import Society
+from logifold.evolution import engine
+from logifold.evolution.registry import HEAD, Setting, register
 from logifold.training.recipe import Recipe
-from logifold.voting.targets import ClassName, NamedTargets, name_targets, owners, resolve_targets
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from logifold.society.member import Member
+    from logifold.society.society import Society
+    from logifold.voting.targets import ClassName, NamedTargets
+
+_SETTINGS = {
+    "frozen": Setting(
+        bool, "Whether a specialist or filter trains its last layer alone. It does by default."
+    ),
+    "balance": Setting(bool, "Train a specialist or filter on equally many rows of each target."),
+    "head": HEAD,
+}
 
 
+@register("specialize", sentence="was specialized from", settings=_SETTINGS)
 def specialize(
     society: Society,
-    training: Training,
+    training: engine.Training,
     targets: NamedTargets | None = None,
     parent: str | None = None,
     *,
@@ -38,26 +49,8 @@ def specialize(
         balance: Train on equally many rows of each target.
         head: The last layer, as ``named_modules()`` names it, if it is not found by itself.
     """
-    return _specialist("specialize", society, training, targets, parent, frozen, balance, head, name)
-
-
-def add_filter(
-    society: Society,
-    training: Training,
-    targets: NamedTargets,
-    parent: str | None = None,
-    *,
-    frozen: bool = True,
-    balance: bool = False,
-    head: str | None = None,
-    name: str | None = None,
-) -> Member:
-    """A full, coarse specialist. The classes that ``targets`` leaves out form one more target.
-
-    So ``targets=["unclassified"]`` sets that class against everything known.
-    """
-    completed = filter_targets(society.classes, targets)
-    return _specialist("filter", society, training, completed, parent, frozen, balance, head, name)
+    options = {"frozen": frozen, "balance": balance, "head": head}
+    return _specialist("specialize", society, training, targets, parent=parent, name=name, **options)
 
 
 def filter_targets(classes: Sequence[ClassName], targets: NamedTargets) -> NamedTargets:
@@ -73,8 +66,31 @@ def filter_targets(classes: Sequence[ClassName], targets: NamedTargets) -> Named
     return [rest, *targets] if rest else targets
 
 
+@register("filter", sentence="was made as a filter from", settings=_SETTINGS, targets=filter_targets)
+def add_filter(
+    society: Society,
+    training: engine.Training,
+    targets: NamedTargets,
+    parent: str | None = None,
+    *,
+    frozen: bool = True,
+    balance: bool = False,
+    head: str | None = None,
+    name: str | None = None,
+) -> Member:
+    """A full, coarse specialist. The classes that ``targets`` leaves out form one more target.
+
+    So ``targets=["unclassified"]`` sets that class against everything known.
+    """
+    targets = filter_targets(society.classes, targets)
+    options = {"frozen": frozen, "balance": balance, "head": head}
+    return _specialist("filter", society, training, targets, parent=parent, name=name, **options)
+
+
 def weak_targets(society: Society, member: Member) -> list[list[ClassName]]:
     """The paper's automatic choice: the targets where a chart is below its own accuracy, and at least two."""
+    from logifold.voting.targets import owners
+
     evidence = society.evidence([member.name]).for_choosing()
     truth = owners(evidence.atlas.charts[member.name], len(society.classes))[evidence.labels]
     right = (evidence.logits[member.name].argmax(1) == truth)[truth >= 0].double()
@@ -85,37 +101,33 @@ def weak_targets(society: Society, member: Member) -> list[list[ClassName]]:
 
 
 def _specialist(
-    operation: str,
-    society: Society,
-    training: Training,
-    targets: NamedTargets | None,
-    parent: str | None,
-    frozen: bool,
-    balance: bool,
-    head: str | None,
-    name: str | None,
+    operation: str, society: Society, training: engine.Training, targets: NamedTargets | None, **options: Any
 ) -> Member:
-    classes = society.classes
+    from logifold.voting.targets import name_targets, owners, resolve_targets
+
+    classes, parent, frozen = society.classes, options.pop("parent"), options["frozen"]
     named = None if targets is None else name_targets(classes, resolve_targets(classes, targets, operation))
-    settings = {"targets": named, "frozen": frozen, "balance": balance, "head": head}
-    epochs, recipe = (10, Recipe(lr=0.01)) if frozen else (3, Recipe())
-    call = ChildTraining(society, training, operation, [parent], name, settings, epochs, recipe)
-    if call.done:
-        return call.done
-    source = choose_parent(society, parent)
+    options |= {"epochs": 10, "recipe": Recipe(lr=0.01)} if frozen else {}
+    job = engine.ChildTraining(society, training, operation, parents=[parent], targets=named, **options)
+    if job.done:
+        return job.done
+    source = engine.choose_parent(society, parent)
     named = named or weak_targets(society, source)
-    with call.seeded():
-        child, path, is_table = with_head(Child.of(society, source, training), training, named, head)
-        settings["head"], rows = path, call.home_rows(child)
-        if balance:
-            truth = owners(resolve_targets(classes, named, operation), len(classes))[call.labels]
+    with job.seeded():
+        child = engine.Child.of(society, source, training)
+        child, path, is_table = engine.with_head(child, training, named, options["head"])
+        job.settings["head"], rows = path, job.home_rows(child)
+        if options["balance"]:
+            truth = owners(resolve_targets(classes, named, operation), len(classes))[job.labels]
             rows = _balanced(rows, truth[rows], len(named))
-        freeze = partial(call.freeze, path=path, is_table=is_table, rows=rows)
-        return call.train(child, [source], rows, adjust=freeze if frozen else None)
+        freeze = partial(job.freeze, path=path, is_table=is_table, rows=rows)
+        return job.train(child, [source], rows, adjust=freeze if frozen else None)
 
 
 def _balanced(rows: Tensor, truth: Tensor, n_targets: int) -> Tensor:
     """As many rows in all, shared equally among the targets. A rare target's rows repeat."""
+    import torch
+
     share, parts = -(-len(rows) // n_targets), []
     for output in range(n_targets):
         own = rows[truth == output]

@@ -1,39 +1,47 @@
 """Children with their parent's targets: cloned, fine-tuned, widened or scaled."""
 
+from __future__ import annotations
+
 import json
 import math
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from logifold.errors import LogifoldError
-from logifold.evolution.engine.child_module import ChildModule
-from logifold.evolution.engine.child_training import ChildTraining
-from logifold.evolution.engine.heads import find_head
-from logifold.evolution.engine.parents import Child, choose_parent, inherited_recipe
-from logifold.evolution.engine.training import Training
-from logifold.models.calling.state import weights_of
-from logifold.models.composite import head_of
-from logifold.models.reference.fast import Whitening
-from logifold.society.member import Member
-from logifold.society.society import Society
+from logifold.evolution import engine
+from logifold.evolution.registry import HEAD, Setting, register
 from logifold.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from logifold.society.member import Member
+    from logifold.society.society import Society
+
 
 #: Wide layers are rounded to a multiple of this, which vector units and tensor cores run best.
 _WIDTH_STEP = 16
+_ADVERSARIAL = Setting(
+    float, "The step of the fast gradient sign method.", lambda x: x >= 0, "a step of 0 or more, such as 0.01"
+)
+_FACTOR = "By how much to widen or scale, 2 by default."
+_WIDENING = {"factor": Setting(float, _FACTOR, lambda x: 1 < x <= 64, "above 1 and at most 64"), "head": HEAD}
+_SCALING = {"factor": Setting(float, _FACTOR, lambda x: x > 0, "positive"), "head": HEAD}
 
 
+@register("clone", sentence="was trained from fresh weights as a clone of")
 def clone(
-    society: Society, training: Training, parent: str | None = None, *, name: str | None = None
+    society: Society, training: engine.Training, parent: str | None = None, *, name: str | None = None
 ) -> Member:
     """Train the parent's network anew from fresh weights, with the parent's recipe where that is known."""
-    source = choose_parent(society, parent)
-    call = ChildTraining(
-        society, training, "clone", [parent], name, {}, 10, inherited_recipe(society, source)
+    from logifold.models.reference.fast import Whitening
+
+    source = engine.choose_parent(society, parent)
+    recipe = engine.inherited_recipe(society, source)
+    job = engine.ChildTraining(
+        society, training, "clone", parents=[parent], name=name, epochs=10, recipe=recipe
     )
-    if call.done:
-        return call.done
-    with call.seeded():
-        child = Child.of(society, source, training)
+    if job.done:
+        return job.done
+    with job.seeded():
+        child = engine.Child.of(society, source, training)
         if '"name": "custom"' in json.dumps(source.network):
             # The module in `build` may be the trained one. Layers that its owner froze stay as they are.
             for layer in child.net.modules():
@@ -45,12 +53,13 @@ def clone(
             for path, layer in child.net.named_modules():
                 if isinstance(layer, Whitening):
                     layer.load_state_dict(old.get_submodule(path).state_dict())
-        return call.train(child, [source])
+        return job.train(child, [source])
 
 
+@register("fine_tune", sentence="was fine-tuned from", settings={"adversarial": _ADVERSARIAL})
 def fine_tune(
     society: Society,
-    training: Training,
+    training: engine.Training,
     parent: str | None = None,
     *,
     adversarial: float = 0.0,
@@ -60,24 +69,25 @@ def fine_tune(
 
     With ``adversarial``, half of each batch moves that far along the sign of its loss's gradient.
     """
-    source = choose_parent(society, parent)
-    recipe = Recipe(lr=1e-4) if adversarial else inherited_recipe(society, source)
-    call = ChildTraining(
-        society, training, "fine_tune", [parent], name, {"adversarial": adversarial}, 3, recipe
+    source = engine.choose_parent(society, parent)
+    recipe = Recipe(lr=1e-4) if adversarial else engine.inherited_recipe(society, source)
+    job = engine.ChildTraining(
+        society, training, "fine_tune", parents=[parent], name=name, recipe=recipe, adversarial=adversarial
     )
-    if call.done:
-        return call.done
+    if job.done:
+        return job.done
 
-    def adjust(module: ChildModule) -> None:
+    def adjust(module: Any) -> None:
         module.adversarial = adversarial
 
-    with call.seeded():
-        return call.train(Child.of(society, source, training), [source], adjust=adjust)
+    with job.seeded():
+        return job.train(engine.Child.of(society, source, training), [source], adjust=adjust)
 
 
+@register("widen", sentence="was widened from", settings=_WIDENING)
 def widen(
     society: Society,
-    training: Training,
+    training: engine.Training,
     parent: str | None = None,
     *,
     factor: float = 2.0,
@@ -88,20 +98,27 @@ def widen(
 
     A reference network with ``widths`` grows in every layer. Any other gains units before its last layer.
     """
-    source = choose_parent(society, parent)
-    recipe = inherited_recipe(society, source)
-    call = ChildTraining(
-        society, training, "widen", [parent], name, {"factor": factor, "head": head}, 0, recipe
+    import torch
+
+    source = engine.choose_parent(society, parent)
+    recipe = engine.inherited_recipe(society, source)
+    own: dict[str, Any] = {"factor": factor, "head": head}
+    job = engine.ChildTraining(
+        society, training, "widen", parents=[parent], name=name, epochs=0, recipe=recipe, **own
     )
-    if call.done:
-        return call.done
-    with call.seeded():
-        return call.train(_wider(Child.of(society, source, training), training, factor, head), [source])
+    if job.done:
+        return job.done
+    with job.seeded():
+        child = engine.Child.of(society, source, training)
+        with torch.no_grad():
+            child = _wider(child, training, factor, head)
+        return job.train(child, [source])
 
 
+@register("scale", sentence="was scaled from", settings=_SCALING, training_settings=["training"])
 def scale(
     society: Society,
-    training: Training,
+    training: engine.Training,
     parent: str | None = None,
     *,
     factor: float = 2.0,
@@ -109,23 +126,24 @@ def scale(
     name: str | None = None,
 ) -> Member:
     """Multiply the logits of a copy of a chart, which changes its certainty and none of its answers."""
-    call = ChildTraining(
-        society, training, "scale", [parent], name, {"factor": factor, "head": head}, 0, Recipe()
+    from logifold.models.composite import head_of
+
+    job = engine.ChildTraining(
+        society, training, "scale", parents=[parent], name=name, epochs=0, factor=factor, head=head
     )
-    if call.done:
-        return call.done
-    source, call.epochs = choose_parent(society, parent), 0
-    child = Child.of(society, source, training)
-    wanted, path = (child.sample(training) * factor).softmax(1), find_head(child, training, head)[0]
-    with torch.no_grad():
-        for tensor in head_of(child.net, path).parameters():
-            tensor.mul_(factor)
+    if job.done:
+        return job.done
+    source, job.epochs = engine.choose_parent(society, parent), 0
+    child = engine.Child.of(society, source, training)
+    wanted, path = (child.sample(training) * factor).softmax(1), engine.find_head(child, training, head)[0]
+    for tensor in head_of(child.net, path).parameters():
+        tensor.detach().mul_(factor)
     if source.merge or not child.sample(training).softmax(1).allclose(wanted, atol=1e-2):
         raise LogifoldError(
             f"The logits of {source.name!r} are merged, or are not those of its layer {path!r}, so they "
             "cannot be scaled. Name its last layer with `head`, or specialize it first."
         )
-    return call.train(child, [source])
+    return job.train(child, [source])
 
 
 def grows_throughout(member: Member) -> bool:
@@ -133,8 +151,10 @@ def grows_throughout(member: Member) -> bool:
     return bool((member.network or {}).get("widths"))
 
 
-@torch.no_grad()
-def _wider(parent: Child, training: Training, factor: float, head: str | None) -> Child:
+def _wider(parent: engine.Child, training: engine.Training, factor: float, head: str | None) -> engine.Child:
+    from logifold.models.calling.state import weights_of
+    from logifold.models.composite import head_of
+
     network, old = parent.member.network or {}, weights_of(parent.net)
     if grows_throughout(parent.member):
 
@@ -146,7 +166,7 @@ def _wider(parent: Child, training: Training, factor: float, head: str | None) -
         sizes |= {"hidden": grown(network["hidden"])} if "hidden" in network else {}  # type: ignore[dict-item]
         child = parent.rebuilt({**network, **sizes})
     else:
-        path = find_head(parent, training, head)[0]
+        path = engine.find_head(parent, training, head)[0]
         units = math.ceil(head_of(parent.net, path).weight.shape[1] * (factor - 1))
         child = parent.rebuilt({"name": "widened", "parent": network, "head": path, "units": units})
         prefix = f"{path}." if path else ""

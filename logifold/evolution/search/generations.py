@@ -12,22 +12,17 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from logifold.errors import LogifoldError, listing
-from logifold.evolution.checks import check_budget
 from logifold.evolution.engine.child_training import DivergedError
 from logifold.evolution.engine.parents import Child, choose_parent, founder, inherited_recipe
 from logifold.evolution.engine.training import Training
-from logifold.evolution.operations.migration import migrate
-from logifold.evolution.operations.specialists import specialize
-from logifold.evolution.operations.variations import clone, fine_tune, widen
+from logifold.evolution.operations.evolving import check_budget
+from logifold.evolution.registry import all_operations
 from logifold.evolution.search.judging import Trial, has_cover, helps, idle_charts
 from logifold.evolution.search.strategy import Move, Situation, choose_move
 from logifold.files import fingerprint, now
 from logifold.society.member import Member, check_name
 from logifold.society.society import Society
 
-_OPERATIONS: dict[str, Callable[..., Member]] = {
-    operation.__name__: operation for operation in (clone, fine_tune, migrate, specialize, widen)
-}
 #: Steps that are timed to learn a network's pace.
 _PROBE_STEPS = 6
 #: What answering a validation row costs, as a share of training on one. Mirroring networks come near it.
@@ -60,8 +55,8 @@ def evolve(
     check_budget(minutes, epochs)
     run = _Evolution(society, training, check_name(name, "run"), minutes, epochs)
     while plan := run.plan():
-        training._on_rank_zero(partial(run.conclude, plan, run.carry_out(plan), say))
-    return training._on_rank_zero(lambda: run.journal["generations"])
+        training.on_rank_zero(partial(run.conclude, plan, run.carry_out(plan), say))
+    return training.on_rank_zero(lambda: run.journal["generations"])
 
 
 class _Evolution:
@@ -74,7 +69,7 @@ class _Evolution:
         self._clock, self.timed = time.monotonic(), minutes is not None
         self.unit = "seconds" if self.timed else "epochs"
         self.budget: float = (epochs or 0) if minutes is None else 60 * minutes
-        self.labels = training._read_labels(society)
+        self.labels = training.read_labels(society)
         self._pace: dict[str, float] = {}
 
     @property
@@ -90,7 +85,7 @@ class _Evolution:
 
     def plan(self) -> dict[str, Any] | None:
         """The generation that was interrupted, or a new one."""
-        journal, agree = self.training._on_rank_zero(lambda: self.journal), self.training._on_rank_zero
+        journal, agree = self.training.on_rank_zero(lambda: self.journal), self.training.on_rank_zero
         if journal["plan"] or journal["finished"] == [self.unit, self.budget]:
             return journal["plan"]
         leader = agree(lambda: choose_parent(self.society, None))
@@ -101,7 +96,7 @@ class _Evolution:
         journal, evidence = self.journal, self.society.evidence().for_choosing()
         passes = (self.budget - journal[self.unit]) / pace
         if self.timed:
-            answering = _ANSWERING * len(self.training._val.dataset) / len(self.labels)
+            answering = _ANSWERING * len(self.training.val_loader.dataset) / len(self.labels)
             passes -= (time.monotonic() - self._clock) / pace + answering
         length = founder(self.society, leader).lineage.cost.get("epochs") or math.inf
         situation = Situation(
@@ -126,13 +121,13 @@ class _Evolution:
         move, members = Move(**plan["move"]), self.society.members
         if plan["child"] in members or move.parent not in members:
             return members.get(plan["child"])
-        recipe = self.training._recipe(inherited_recipe(self.society, members[move.parent]))
+        recipe = self.training.recipe_over(inherited_recipe(self.society, members[move.parent]))
         recipe = replace(recipe, lr=recipe.lr * move.rate, muon_lr=recipe.muon_lr * move.rate)
         # Taking the last epoch spares the validation passes, and leaves those rows one choice fewer to fit.
         epochs = min(move.epochs, self.training.epochs or move.epochs)
-        training = self.training._with(recipe=recipe, epochs=epochs, keep="last", _seconds=plan["limit"])
+        training = self.training.changed(recipe=recipe, epochs=epochs, keep="last", time_limit=plan["limit"])
         try:
-            return _OPERATIONS[move.operation](
+            return all_operations()[move.operation](
                 self.society, training, parent=move.parent, name=plan["child"], **move.options
             )
         except DivergedError:
@@ -188,13 +183,13 @@ class _Evolution:
             training, stamps = self.training, list[float]()
             stamp = LambdaCallback(on_train_batch_end=lambda *_: stamps.append(time.monotonic()))
             child = Child.of(self.society, member, training)
-            module = child.module(training, training._recipe(inherited_recipe(self.society, member)))
+            module = child.module(training, training.recipe_over(inherited_recipe(self.society, member)))
             # Rows of the flat target only, so that a partial chart is timed on whole batches.
             rows = (module.owner[self.labels] >= 0).nonzero().squeeze(1)
-            trainer = training._trainer(max_epochs=-1, max_steps=_PROBE_STEPS, callbacks=[stamp])
+            trainer = training.make_trainer(max_epochs=-1, max_steps=_PROBE_STEPS, callbacks=[stamp])
             with torch.random.fork_rng(devices=[]):
-                module.train().fit(trainer, training._loader(rows, shuffle=True))
+                module.train().fit(trainer, training.loader(rows, shuffle=True))
             steps = torch.tensor(stamps, dtype=torch.float64).diff().tolist()
-            size = training._batching(len(rows), True)["batch_size"] * trainer.world_size
+            size = training.batching(len(rows), shuffle=True)["batch_size"] * trainer.world_size
             self._pace[key] = median(steps) * max(1, len(self.labels) / size)
         return self._pace[key]

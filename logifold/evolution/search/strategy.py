@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from logifold.errors import listing
 from logifold.evolution.operations.migration import bad_rows
-from logifold.evolution.operations.selection import WANTED_ACCURACY
 from logifold.evolution.operations.variations import grows_throughout
+from logifold.evolution.registry import WANTED_ACCURACY
 from logifold.evolution.search.judging import Trial, confused_group
 from logifold.society.member import Member
 from logifold.voting.evidence import Evidence
@@ -46,6 +46,7 @@ class Move:
     operation: str
     parent: str
     reason: str
+    _: KW_ONLY
     epochs: int
     passes: float
     rate: float = 1.0
@@ -113,26 +114,27 @@ def _train(situation: Situation) -> Move | None:
     if (unknown := unknown_classes(situation.evidence)) and situation.passes >= 1:
         options = {"targets": list(situation.evidence.atlas.classes), "frozen": False}
         reason = f"no chart can name {listing(unknown)}"
-        return Move("train", "specialize", leader.name, reason, epochs, passes, options=options)
+        return Move("train", "specialize", leader.name, reason, epochs=epochs, passes=passes, options=options)
     if situation.passes < SHORTEST:
         return None
     factor = round(min(MOST_WIDENING, math.sqrt(passes / EPOCHS_BEFORE_WIDENING)), 2)
     # Width that did not help last time will not help when there is more of it.
     failed = any(r["move"]["operation"] == "widen" and not r["kept"] for r in situation.history)
     reason = f"the budget pays for {situation.passes:.0f} more of its epochs"
+    move = Move("train", "fine_tune", leader.name, reason, epochs=epochs, passes=passes)
     if situation.timed and grows_throughout(leader) and factor >= LEAST_WIDENING and not failed:
-        rate = _rate(situation, passes / factor**2)
-        return Move("train", "widen", leader.name, reason, epochs, passes, rate, {"factor": factor})
-    return Move("train", "fine_tune", leader.name, reason, epochs, passes, _rate(situation, passes))
+        move.operation, move.options, passes = "widen", {"factor": factor}, passes / factor**2
+    move.rate = _rate(situation, passes)
+    return move
 
 
 def _clone(situation: Situation) -> Move | None:
     passes = LONG_SHARE * situation.passes
     if passes < 2 * SHORTEST:
         return None
-    reason = "fresh weights make other mistakes"
+    parent, reason = situation.leader.name, "fresh weights make other mistakes"
     epochs = min(LONGEST, int(passes))
-    return Move("clone", "clone", situation.leader.name, reason, epochs, passes, _rate(situation, epochs))
+    return Move("clone", "clone", parent, reason, epochs=epochs, passes=passes, rate=_rate(situation, epochs))
 
 
 def _specialize(situation: Situation) -> Move | None:
@@ -155,17 +157,18 @@ def _specialize(situation: Situation) -> Move | None:
     )
     targets = [classes[position] for position in group]
     reason = f"{listing(targets)} are confused on {mistakes} of {int((~trial.right).sum())} wrong rows"
-    options = {"targets": targets, "frozen": False}
+    parent, passes, options = situation.leader.name, situation.passes, {"targets": targets, "frozen": False}
     return Move(
-        "specialize", "specialize", situation.leader.name, reason, epochs, situation.passes, GENTLE, options
+        "specialize", "specialize", parent, reason, epochs=epochs, passes=passes, rate=GENTLE, options=options
     )
 
 
 def _migrate(situation: Situation) -> Move | None:
     # Finding the bad training rows costs part of a pass, and training covers less than a whole one.
-    if not (epochs := min(GENTLE_EPOCHS, int(situation.passes - 0.5))) > 0:
+    passes = situation.passes - 0.5
+    if (epochs := min(GENTLE_EPOCHS, int(passes))) <= 0:
         return None
     if not (bad := int(bad_rows(situation.evidence, WANTED_ACCURACY).sum())):
         return None
-    reason = f"{bad} rows are wrong or uncertain"
-    return Move("migrate", "migrate", situation.leader.name, reason, epochs, situation.passes - 0.5, GENTLE)
+    parent, reason = situation.leader.name, f"{bad} rows are wrong or uncertain"
+    return Move("migrate", "migrate", parent, reason, epochs=epochs, passes=passes, rate=GENTLE)

@@ -1,0 +1,11 @@
+from .child_training import ChildTraining as ChildTraining
+from .domains import certain_and_right as certain_and_right
+from .domains import cover as cover
+from .domains import cutoffs as cutoffs
+from .heads import find_head as find_head
+from .heads import inheritance as inheritance
+from .heads import with_head as with_head
+from .parents import Child as Child
+from .parents import choose_parent as choose_parent
+from .parents import inherited_recipe as inherited_recipe
+from .training import Training as Training

@@ -1,0 +1,128 @@
+"""What a config may say. Nothing here imports torch, so that `--help` can list it."""
+
+from dataclasses import asdict, dataclass, field, fields, make_dataclass
+from typing import TYPE_CHECKING, Any
+
+from logifold.data.settings import DataSettings
+from logifold.errors import LogifoldError
+from logifold.evolution.registry import all_operations
+from logifold.runs.trainers import TrainerSettings
+from logifold.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from logifold.data.images import ImageData
+
+_SETTINGS = {key: one for operation in all_operations().values() for key, one in operation.settings.items()}
+#: The settings that the operations bring with them.
+_BROUGHT: Any = make_dataclass(
+    "Brought",
+    [
+        (key, one.kind | None, field(default=None, metadata={"help": one.help}))
+        for key, one in _SETTINGS.items()
+    ],
+)
+
+
+@dataclass
+class TrainingData:
+    """One chart's departures from the settings under ``data``."""
+
+    #: Train on this many rows, drawn at random from the chart's flat target.
+    rows: int | None = None
+    batch_size: int | None = None
+    shift: int | None = None
+    flip: bool | None = None
+    cutout: int | None = None
+
+    def batching(self, data: "ImageData") -> "ImageData":
+        """The data with these batches and this augmentation. The caller chooses the ``rows``."""
+        own = {key: value for key, value in asdict(self).items() if key != "rows" and value is not None}
+        return data.replace(**own)
+
+
+@dataclass
+class ChartSettings:
+    """One entry of ``charts``. What is left out is taken from the top of the config."""
+
+    #: Per output, a class or a list of classes. The default is one output per class.
+    targets: list[Any] | None = None
+    network: dict[str, Any] | None = None
+    epochs: int | None = None
+    #: The keys that differ from the config's recipe.
+    recipe: dict[str, Any] = field(default_factory=dict)
+    #: As Harvest takes it: a count of best epochs, a least accuracy, or any of best, every and above.
+    keep: Any = None
+    training: TrainingData = field(default_factory=TrainingData)
+
+
+@dataclass
+class GrowingSettings(TrainerSettings):
+    """What the commands that grow a society share."""
+
+    #: The folder of the logs.
+    out: str = "results"
+    #: Always glued: give another rule to `logifold evaluate`.
+    rule: str = "glued"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rule != "glued":
+            raise LogifoldError("Growing a society takes no `rule`. Give it to `logifold evaluate`.")
+
+
+@dataclass
+class Options(_BROUGHT):
+    """An operation's settings. What is left out is the operation's default."""
+
+    #: The name of the child, or of the committee.
+    name: str | None = None
+    #: A member, or a run or committee whose best member is meant. By default the best active one.
+    parent: str | None = None
+    #: Members or runs: the parents of a marriage, or those whom the operation concerns.
+    members: list[Any] | None = None
+    #: Per output, a class or a list of classes. A filter puts the classes left out into one more target.
+    targets: list[Any] | None = None
+    epochs: int | None = None
+    #: The keys in which the recipe differs from the operation's own.
+    recipe: dict[str, Any] = field(default_factory=dict)
+    #: Which epoch joins: best (the default), last or coverage.
+    keep: str | None = None
+    #: Per class, how much its inputs weigh in the loss.
+    emphasis: dict[str, float] = field(default_factory=dict)
+    training: TrainingData = field(default_factory=TrainingData)
+
+
+@dataclass
+class Step(Options):
+    """One entry of a config's ``grow``."""
+
+    operation: str = "???"
+
+    def given(self) -> dict[str, Any]:
+        """The options that are set."""
+        unset = Options()
+        values = {field.name: getattr(self, field.name) for field in fields(unset)}
+        return {key: value for key, value in values.items() if value != getattr(unset, key)}
+
+
+@dataclass
+class RunSettings(TrainerSettings):
+    """A whole config."""
+
+    #: The folder of the society, the resolved config and the results.
+    out: str = "runs/CONFIG"
+    #: One of the config's `profiles`. The paper's experiments have paper, cpu and smoke.
+    profile: str | None = None
+    #: Copy a chart, in place of training it, if a run in a folder beside `out` has trained the very same.
+    share: bool = False
+    #: Configs that are run first, in folders beside `out`, and whose active members join this society.
+    include: list[str] = field(default_factory=list)
+    data: DataSettings = field(default_factory=DataSettings)
+    #: By name, each with any of targets, network, epochs, recipe, keep and training.
+    charts: dict[str, ChartSettings] = field(default_factory=dict)
+    #: For the charts that give none of their own. trainer.max_epochs overrides every chart's epochs.
+    network: dict[str, Any] = field(default_factory=lambda: {"name": "fast"})
+    epochs: int = 10
+    recipe: Recipe = field(default_factory=Recipe)
+    #: Steps taken in order once the charts are trained, each an `operation` with its settings.
+    grow: list[Step] = field(default_factory=list)

@@ -1,0 +1,67 @@
+"""An operation is one file, and nothing else names it."""
+
+import pytest
+
+from logifold import LogifoldError, Society
+from logifold.evolution.registry import register
+from logifold.runs.building import run_config
+from tests.evolution.test_commands import CONFIG
+from tests.helpers import python
+
+TOY = '''
+from logifold.evolution import engine
+from logifold.evolution.registry import Setting, register
+
+NOISE = Setting(float, "How hard to shake the weights.", lambda x: x > 0, "positive")
+
+
+@register("shake", sentence="was shaken out of", settings={"noise": NOISE})
+def shake(society, training, parent=None, *, noise=0.01, name=None):
+    job = engine.ChildTraining(society, training, "shake", parents=[parent], name=name, epochs=0, noise=noise)
+    if job.done:
+        return job.done
+    source = engine.choose_parent(society, parent)
+    with job.seeded():
+        child = engine.Child.of(society, source, training)
+        for weight in child.net.parameters():
+            weight.data += weight.data.clone().normal_(std=noise)
+        return job.train(child, [source])
+'''
+PROGRAM = """
+import sys
+from logifold.evolution import operations
+operations.__path__.append("toys")
+from logifold.cli import main
+assert main(["grow", "--help"]) == 0 and "torch" not in sys.modules
+assert main(["battle", "run/society", "accuracy=2"]) == 2 and main(["battle", "run/society"]) == 0
+assert main(["show", "run/society"]) == 0 and "lightning" not in sys.modules
+assert main(["run", "longer.yaml", "out=run"]) == 0
+assert main(["grow", "run/society", "shake", "noise=0.03", "name=typed", "trainer.accelerator=cpu"]) == 0
+assert main(["grow", "run/society", "shake", "noise=-1"]) == 2
+assert main(["grow", "run/society", "clone", "noise=1"]) == 2
+assert main(["show", "run/society"]) == 0
+"""
+REMOVAL = "grow:\n  - {operation: remove, members: [first/epoch-000]}\n"
+#: The key that the first release gives that step.
+REMOVAL_KEY = "92e7b2f94d406474c9e15fffb9f2d544"
+
+
+def test_a_toy_operation_from_one_file_works_everywhere_and_repeats_no_finished_step(tmp_path):
+    (tmp_path / "toys").mkdir()
+    (tmp_path / "toys/shake.py").write_text(TOY)
+    (tmp_path / "short.yaml").write_text(CONFIG + REMOVAL)
+    (tmp_path / "longer.yaml").write_text(CONFIG + REMOVAL + "  - {operation: shake, noise: 0.02}")
+    society = run_config(str(tmp_path / "short.yaml"), f"out={tmp_path / 'run'}")
+    assert society.read_note("finished")[REMOVAL_KEY] == "remove"
+    done = python("-c", PROGRAM, cwd=tmp_path)
+    members = Society(society.path).members
+    assert [members[name].lineage.settings["noise"] for name in ("shake-2", "typed")] == [0.02, 0.03]
+    assert len({member.weights for member in members.values()}) == 3
+    assert "How hard to shake the weights." in done.stdout
+    assert "'shake-2' was shaken out of 'first/epoch-001'" in done.stdout
+    assert "shake: `noise` must be positive" in done.stderr and "clone takes no 'noise'" in done.stderr
+
+
+def test_a_name_is_registered_once():
+    with pytest.raises(LogifoldError, match="Two operations are named 'clone'"):
+        register("clone")(print)
