@@ -5,14 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
-from logifold.evolution.registry import all_operations
+from logifold.evolution.registry import Setting, all_operations
 from logifold.runs.trainers import TrainerSettings
 from logifold.training.recipe import Recipe
 
 if TYPE_CHECKING:
     from logifold.data.images import ImageData
 
-_SETTINGS = {key: one for operation in all_operations().values() for key, one in operation.settings.items()}
+_TAKEN = {"data", "operation", *(one.name for one in fields(TrainerSettings))} - {"accuracy"}
+_SETTINGS: dict[str, Setting] = {}
+for _operation in all_operations().values():
+    for _key, _setting in _operation.settings.items():
+        if _key in _TAKEN or _SETTINGS.setdefault(_key, _setting).kind != _setting.kind:
+            raise LogifoldError(f"The setting `{_key}` of {_operation.name} has another meaning. Rename it.")
 #: The settings that the operations bring with them.
 _BROUGHT: Any = make_dataclass(
     "Brought",

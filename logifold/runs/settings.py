@@ -41,13 +41,19 @@ class VoteSettings:
         check_accuracy(self.accuracy)
         if not 0 <= self.seed < 2**32:
             raise LogifoldError(f"`seed` must be from 0 to {2**32 - 1}, not {self.seed}.")
-        if not self.out or any(path.is_file() for path in (self.folder, *self.folder.parents)):
-            raise LogifoldError(f"`out` must be a folder, and {self.out!r} cannot be one. Choose another.")
+        check_folder(self.out)
 
     @property
     def folder(self) -> Path:
         """`out` as a path."""
         return Path(self.out).expanduser()
+
+
+def check_folder(out: str) -> None:
+    """Refuse an ``out`` that cannot be a folder."""
+    folder = Path(out).expanduser()
+    if not out or any(path.is_file() for path in (folder, *folder.parents)):
+        raise LogifoldError(f"`out` must be a folder, and {out!r} cannot be one. Choose another.")
 
 
 def separate(schema: type, arguments: Sequence[str], n_positional: int) -> tuple[list[str], list[str]]:

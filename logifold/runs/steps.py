@@ -33,11 +33,9 @@ _ALWAYS_KEYED = (
 
 def check_step(step: Step, classes: Sequence[Any]) -> None:
     """Make every check that needs no member."""
-    operations, given = all_operations(), step.given()
-    if (operation := operations.get(step.operation)) is None:
-        raise LogifoldError(
-            f"There is no operation {step.operation!r}. {suggestion(step.operation, operations)}"
-        )
+    operations, given, asked = all_operations(), step.given(), step.operation
+    if (operation := operations.get(asked)) is None:
+        raise LogifoldError(f"There is no operation {asked!r}. {suggestion(asked, operations)}")
     taken = [*operation.parameters, *(operation.training_settings if operation.trains else ())]
     if unused := [key for key in given if key not in taken]:
         raise LogifoldError(f"{operation.name} takes no {listing(unused)}, only {listing(taken, 20)}.")
@@ -49,9 +47,8 @@ def check_step(step: Step, classes: Sequence[Any]) -> None:
     check_class_names(step.members, "members")
     if classes and isinstance(classes[0], str):
         check_class_names(step.targets, "targets")
-    resolve_targets(
-        classes, operation.targets(classes, step.targets), check_name(step.name or operation.name)
-    )
+    name = check_name(step.name or operation.name)
+    resolve_targets(classes, operation.targets(classes, step.targets), name)
     read_settings(Recipe, [], step.recipe)
     if wrong := [name for name, weight in step.emphasis.items() if name not in classes or not weight > 0]:
         raise LogifoldError(f"`emphasis` maps classes to positive weights, which {listing(wrong)} breaks.")
@@ -114,9 +111,8 @@ def train_step(step: Step, society: Society, data: ImageData, settings: TrainerS
         outcome = all_operations()[step.operation](society, training, **step.given())
         if isinstance(child := outcome, Member):
             accuracy = society.evidence([child.name]).accuracy(child.name)
-            outcome = (
-                f"{child.name}: {accuracy:.2%} on validation after {child.lineage.cost['seconds']:.0f} s"
-            )
+            seconds = child.lineage.cost["seconds"]
+            outcome = f"{child.name}: {accuracy:.2%} on validation after {seconds:.0f} s"
         training.on_rank_zero(lambda: print(outcome, flush=True))
 
 

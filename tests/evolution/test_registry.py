@@ -3,12 +3,12 @@
 import pytest
 
 from logifold import LogifoldError, Society
-from logifold.evolution.registry import register
-from logifold.runs.building import run_config
+from logifold.evolution.registry import all_operations, register
+from logifold.runs import run_config
 from tests.evolution.test_commands import CONFIG
 from tests.helpers import python
 
-TOY = '''
+TOY = """
 from logifold.evolution import engine
 from logifold.evolution.registry import Setting, register
 
@@ -17,16 +17,13 @@ NOISE = Setting(float, "How hard to shake the weights.", lambda x: x > 0, "posit
 
 @register("shake", sentence="was shaken out of", settings={"noise": NOISE})
 def shake(society, training, parent=None, *, noise=0.01, name=None):
-    job = engine.ChildTraining(society, training, "shake", parents=[parent], name=name, epochs=0, noise=noise)
-    if job.done:
-        return job.done
-    source = engine.choose_parent(society, parent)
-    with job.seeded():
-        child = engine.Child.of(society, source, training)
+    def change(child):
         for weight in child.net.parameters():
-            weight.data += weight.data.clone().normal_(std=noise)
-        return job.train(child, [source])
-'''
+            weight += weight.clone().normal_(std=noise)
+        return child
+
+    return engine.train_copy(society, training, "shake", parent, change, name=name, epochs=0, noise=noise)
+"""
 PROGRAM = """
 import sys
 from logifold.evolution import operations
@@ -63,5 +60,18 @@ def test_a_toy_operation_from_one_file_works_everywhere_and_repeats_no_finished_
 
 
 def test_a_name_is_registered_once():
+    assert all_operations()["clone"].trains
     with pytest.raises(LogifoldError, match="Two operations are named 'clone'"):
         register("clone")(print)
+
+
+@pytest.mark.parametrize("key", ["seed", "head"])
+def test_a_setting_cannot_take_a_name_that_means_something_else(key):
+    script = f"""
+import pytest
+from logifold.evolution.registry import Setting, register
+register("toy", settings={{{key!r}: Setting(float, "")}})(print)
+with pytest.raises(Exception, match="`{key}` of .* has another meaning"):
+    import logifold.runs.config
+"""
+    python("-c", script)

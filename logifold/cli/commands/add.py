@@ -14,15 +14,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import logifold
+from logifold import runs
 from logifold.cli.named_models import LIBRARY, input_shape, is_named, named_network, running
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
 from logifold.runs.settings import read_settings
-
-if TYPE_CHECKING:
-    from logifold.society.society import Society
 
 ARGUMENTS = ("SOCIETY", "NAME", "SOURCE")
 
@@ -72,7 +71,6 @@ def main(path: str, name: str, source: str, overrides: list[str]) -> None:
         )
     if settings.size is not None and not LIBRARY.fullmatch(settings.network or source):
         raise LogifoldError("`size` is for torchvision and timm models. Leave it out, or set `data.size`.")
-    from logifold.runs.finishing import console
 
     with _nothing_left_behind(Path(path).expanduser()):
         add = _add_model if is_model else _add_outputs
@@ -81,7 +79,7 @@ def main(path: str, name: str, source: str, overrides: list[str]) -> None:
     for chart in evidence.atlas.charts:
         event = "was a member already" if chart in before else "joined"
         accuracy = f"{evidence.accuracy(chart):.2%} on the validation rows of its classes"
-        console().print(f"{chart} {event}: {accuracy}", soft_wrap=True)
+        runs.console().print(f"{chart} {event}: {accuracy}", soft_wrap=True)
 
 
 @contextmanager
@@ -101,9 +99,8 @@ def _nothing_left_behind(folder: Path) -> Iterator[None]:
 
 def _add_outputs(
     path: str, name: str, source: str, settings: Settings, overrides: list[str]
-) -> tuple["Society", set[str]]:
+) -> tuple["logifold.Society", set[str]]:
     from logifold.society.admission.adding import Addition
-    from logifold.society.society import Society
 
     def reading(prefix: str) -> dict[str, Any]:
         keys = ("header", "id", "separator", "key")
@@ -114,7 +111,7 @@ def _add_outputs(
             "separator": separator.replace("\\t", "\t") or None,
         }
 
-    society = Society(path, _classes(settings))
+    society = logifold.Society(path, _classes(settings))
     before, files = set(society.members), {"outputs": reading(""), "labels": reading("labels_")}
     targets = _targets(settings, society)
     try:
@@ -131,23 +128,22 @@ def _add_outputs(
 
 def _add_model(
     path: str, name: str, source: str, settings: Settings, overrides: list[str]
-) -> tuple["Society", set[str]]:
+) -> tuple["logifold.Society", set[str]]:
     import torch
 
     from logifold.data.load import load_data
-    from logifold.runs.data_record import remember_data, settings_with_data
     from logifold.society.admission.adding import Addition
-    from logifold.society.society import Society
 
-    society = Society(path, _classes(settings)) if Path(path, "society.json").expanduser().exists() else None
+    exists = Path(path, "society.json").expanduser().exists()
+    society = logifold.Society(path, _classes(settings)) if exists else None
     if society is not None:
-        settings = settings_with_data(Settings, society, overrides)
+        settings = runs.settings_with_data(Settings, society, overrides)
     elif not any(item.startswith(("data.name=", "data.parts=", "data=")) for item in overrides):
         raise LogifoldError(
             f"There is no society at {path}. To create one, give data=NAME, a file or a folder."
         )
     data = load_data(settings.data)
-    society = society or Society(path, _classes(settings) or data.classes)
+    society = society or logifold.Society(path, _classes(settings) or data.classes)
     before, targets = society.members, _targets(settings, society)
     if (shapes := {tuple(shape) for m in before.values() if (shape := input_shape(m))}) - {tuple(data.shape)}:
         raise LogifoldError(
@@ -175,7 +171,7 @@ def _add_model(
         addition.add(*((module,) if settings.network is None else (source, module)))
     # Members that came another way may expect other inputs than these.
     if all(member.weights is None for member in before.values()) and not society.read_note("data"):
-        remember_data(society, settings.data)
+        runs.remember_data(society, settings.data)
     return society, set(before)
 
 
@@ -205,7 +201,7 @@ def _classes(settings: Settings) -> Any:
     return None if settings.classes is None else read_classes(_plain_yaml(settings.classes, "classes"))
 
 
-def _targets(settings: Settings, society: "Society") -> Any:
+def _targets(settings: Settings, society: "logifold.Society") -> Any:
     named = {str(name): name for name in society.classes}
 
     def by_name(item: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import logifold
 from logifold.errors import listing
 from logifold.evolution.operations.selection import undo_battle
 from logifold.evolution.registry import all_operations
@@ -21,9 +22,7 @@ class Settings:
 def main(path: str, overrides: list[str]) -> None:
     settings = read_settings(Settings, overrides)
 
-    from logifold.society.society import Society
-
-    society = Society(path)
+    society = logifold.Society(path)
     if settings.undo:
         print(f"Brought back {listing(undo_battle(society)) or 'no chart'}.")
     else:

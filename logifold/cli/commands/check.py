@@ -4,15 +4,14 @@ Members run on a few validation rows: those of the run that made the society, of
 val=module:function."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import logifold
+from logifold import runs
 from logifold.cli.named_models import imported, read_build, running
 from logifold.data.settings import DataSettings
 from logifold.errors import DamageError, LogifoldError
 from logifold.runs.settings import read_settings
-
-if TYPE_CHECKING:
-    from logifold.society.society import Society
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -27,9 +26,8 @@ class Settings:
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.society.society import Society
 
-    society = Society(path)
+    society = logifold.Society(path)
     if problems := society.check():
         raise DamageError("\n  ".join([f"The society at {path} is damaged:", *problems]))
     print(f"The society at {path} is whole: {len(society)} members.")
@@ -48,11 +46,10 @@ def main(path: str, overrides: list[str]) -> None:
     print(f"{len(able)} were run, and gave the outputs that they stored.")
 
 
-def _validation(society: "Society", overrides: list[str]) -> tuple[Settings, Any]:
-    from logifold.runs.data_record import settings_with_data
+def _validation(society: "logifold.Society", overrides: list[str]) -> tuple[Settings, Any]:
 
     if not any(item.startswith("val=") for item in overrides):
-        settings = settings_with_data(Settings, society, overrides)
+        settings = runs.settings_with_data(Settings, society, overrides)
         from logifold.data.load import load_data
 
         return settings, load_data(settings.data)

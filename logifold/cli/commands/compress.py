@@ -9,13 +9,15 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import logifold
+from logifold import runs
+from logifold.cli.named_models import read_build, running
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
-from logifold.runs.settings import read_settings
+from logifold.runs.settings import check_folder, read_settings
 
 if TYPE_CHECKING:
     from logifold.deploy.compression import Compression
-    from logifold.society.society import Society
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -72,13 +74,10 @@ class Settings(Sampling):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.named_models import running
     from logifold.deploy import compress
     from logifold.report.results import write_files
-    from logifold.runs.finishing import console
-    from logifold.society.society import Society
 
-    society = Society(path)
+    society = logifold.Society(path)
     settings = read_sampling(Settings, society, overrides)
     inputs, build = sample(settings, society, settings.committee)
     goal = {key: getattr(settings, key) for key in ("loss", "budget", "batch", "committee", "device", "seed")}
@@ -87,22 +86,14 @@ def main(path: str, overrides: list[str]) -> None:
     _print(result)
     rule = society.fit("glued", settings.accuracy, settings.name).summary()
     if "promise" in rule:
-        console().print(rule["promise"]["message"])
+        runs.console().print(rule["promise"]["message"])
     if settings.out is not None:
         text = json.dumps(asdict(result) | rule, indent=1, ensure_ascii=False)
         write_files(Path(settings.out).expanduser(), {"compression.json": text.encode()})
 
 
-def check_folder(out: str) -> None:
-    """Refuse an ``out`` that cannot be a folder."""
-    folder = Path(out).expanduser()
-    if not out or any(path.is_file() for path in (folder, *folder.parents)):
-        raise LogifoldError(f"`out` must be a folder, and {out!r} cannot be one. Choose another.")
-
-
-def read_sampling(schema: type[T], society: "Society", overrides: list[str]) -> T:
+def read_sampling(schema: type[T], society: "logifold.Society", overrides: list[str]) -> T:
     """The settings, with the data of the society's run unless ``shape`` stands in for data."""
-    from logifold.runs.data_record import settings_with_data
 
     if any(item.startswith("shape=") for item in overrides):
         return read_settings(schema, overrides)
@@ -111,14 +102,15 @@ def read_sampling(schema: type[T], society: "Society", overrides: list[str]) -> 
             f"The society at {society.path} was not made by `logifold run`, so its inputs are not known. "
             "Give the shape of one, as in shape=[3,32,32], or data=NAME."
         )
-    return settings_with_data(schema, society, overrides)
+    return runs.settings_with_data(schema, society, overrides)
 
 
-def sample(settings: Sampling, society: "Society", committee: str | None) -> tuple[Any, dict[str, Any]]:
+def sample(
+    settings: Sampling, society: "logifold.Society", committee: str | None
+) -> tuple[Any, dict[str, Any]]:
     """A batch of inputs, and the networks that the user names."""
     import torch
 
-    from logifold.cli.named_models import read_build
     from logifold.data.load import load_data
 
     members = society.members
@@ -132,8 +124,6 @@ def sample(settings: Sampling, society: "Society", committee: str | None) -> tup
 
 def _print(result: "Compression") -> None:
     from rich.table import Table
-
-    from logifold.runs.finishing import console
 
     title = f"Cascades of {result.n_members} members, on {result.n_rows:,} validation rows"
     table = Table("", "members", "ms per input", "speed-up", "expected loss", "accuracy", title=title)
@@ -152,4 +142,4 @@ def _print(result: "Compression") -> None:
     stages = Table("member", "asked about", title=f"The committee {result.name!r}")
     for name, share in result.chosen.members.items():
         stages.add_row(name, f"{share:.1%}")
-    console().print(table, stages)
+    runs.console().print(table, stages)

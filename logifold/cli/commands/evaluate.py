@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import logifold
+from logifold import runs
+from logifold.cli.named_models import read_build
 from logifold.data.settings import DataSettings
 from logifold.runs.trainers import TrainerSettings
 
@@ -18,16 +21,12 @@ class Settings(TrainerSettings):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.named_models import read_build
     from logifold.data.load import load_data
-    from logifold.runs.building import evaluate_society
-    from logifold.runs.data_record import settings_with_data
-    from logifold.society.society import Society
 
-    society = Society(path)
-    settings = settings_with_data(Settings, society, overrides)
+    society = logifold.Society(path)
+    settings = runs.settings_with_data(Settings, society, overrides)
     members = society.members
     build = read_build(
         settings.build, society, [members[name] for name in society.select(settings.committee)]
     )
-    evaluate_society(society, load_data(settings.data), settings, settings.committee, build=build)
+    runs.evaluate_society(society, load_data(settings.data), settings, settings.committee, build=build)

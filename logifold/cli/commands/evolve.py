@@ -6,6 +6,8 @@ budget to go on. The test rows are not used; `logifold evaluate` reports on them
 from dataclasses import dataclass, field
 from typing import Any
 
+import logifold
+from logifold import runs
 from logifold.data.settings import DataSettings
 from logifold.runs.config import GrowingSettings, Step
 
@@ -27,13 +29,10 @@ class Settings(GrowingSettings):
 
 def main(path: str, overrides: list[str]) -> None:
     from logifold.data.load import load_data
-    from logifold.runs.data_record import settings_with_data
-    from logifold.runs.steps import check_step, train_step
-    from logifold.society.society import Society
 
-    society = Society(path)
-    settings = settings_with_data(Settings, society, overrides)
+    society = logifold.Society(path)
+    settings = runs.settings_with_data(Settings, society, overrides)
     keys = ("minutes", "epochs", "name", "recipe", "accuracy")
     step = Step(operation="evolve", **{key: getattr(settings, key) for key in keys})
-    check_step(step, society.classes)
-    train_step(step, society, load_data(settings.data), settings)
+    runs.check_step(step, society.classes)
+    runs.train_step(step, society, load_data(settings.data), settings)

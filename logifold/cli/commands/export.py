@@ -4,7 +4,11 @@ The folder holds a graph for each network, committee.json, and runner.py, which 
 
 from dataclasses import dataclass
 
-from logifold.cli.commands.compress import Sampling, check_folder, read_sampling, sample
+import logifold
+from logifold import runs
+from logifold.cli.commands.compress import Sampling, read_sampling, sample
+from logifold.cli.named_models import running
+from logifold.runs.settings import check_folder
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -27,16 +31,15 @@ class Settings(Sampling):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.named_models import running
     from logifold.deploy.exporting import compressed_rule, export
-    from logifold.runs.finishing import console
-    from logifold.society.society import Society
 
-    society = Society(path)
+    society = logifold.Society(path)
     settings = read_sampling(Settings, society, overrides)
     compressed_rule(society, settings.committee, None)
     inputs, build = sample(settings, society, settings.committee)
     options = {key: getattr(settings, key) for key in ("committee", "format", "accuracy")}
     with running("A network", "Check that the inputs are like those it was trained on."):
         export(society, inputs, settings.out, build=build, **options)
-    console().print(f"The committee is in {settings.out}. Its runner.py says how to call it.", soft_wrap=True)
+    runs.console().print(
+        f"The committee is in {settings.out}. Its runner.py says how to call it.", soft_wrap=True
+    )

@@ -5,6 +5,8 @@ one of these, each with its own settings:"""
 
 from dataclasses import dataclass, field, fields
 
+import logifold
+from logifold import runs
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError, listing, suggestion
 from logifold.evolution.registry import all_operations
@@ -26,27 +28,25 @@ def main(path: str, operation: str, overrides: list[str]) -> None:
         raise LogifoldError(f"There is no operation {operation!r}. {suggestion(operation, names)}")
 
     from logifold.data.load import load_data
-    from logifold.runs.data_record import remember_data, settings_with_data
-    from logifold.runs.steps import check_step, choose_step, train_step
-    from logifold.society.society import Society
 
-    society = Society(path)
+    society = logifold.Society(path)
     needs_data = operation == "extend" or OPERATIONS[operation].trains
-    settings = (
-        settings_with_data(Settings, society, overrides) if needs_data else read_settings(Settings, overrides)
-    )
+    if needs_data:
+        settings = runs.settings_with_data(Settings, society, overrides)
+    else:
+        settings = read_settings(Settings, overrides)
     step = Step(**{key.name: getattr(settings, key.name) for key in fields(Options)}, operation=operation)
     if operation != "extend":
-        check_step(step, society.classes)
+        runs.check_step(step, society.classes)
     elif step.given():
         raise LogifoldError(f"extend takes no {listing(step.given())}, only `data`.")
     if not needs_data:
-        choose_step(step, society)
+        runs.choose_step(step, society)
         return
 
     data = load_data(settings.data)
     if operation != "extend":
-        train_step(step, society, data, settings)
+        runs.train_step(step, society, data, settings)
         return
     if missing := [name for name in society.classes if name not in data.classes]:
         raise LogifoldError(
@@ -54,5 +54,5 @@ def main(path: str, operation: str, overrides: list[str]) -> None:
             "as in data.parts=[{name: cifar10}, {name: cifar100, collapse: unclassified}]."
         )
     society.extend(data.classes, data.val_dataloader())
-    remember_data(society, settings.data)
+    runs.remember_data(society, settings.data)
     print(f"The society has {len(society.classes)} classes and {len(data.val):,} validation rows.")

@@ -6,6 +6,8 @@ Python from other inputs, give shape= or prepare=; without either, arrays reach 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import logifold
+from logifold import runs
 from logifold.cli.commands.add import Settings as WithData
 from logifold.cli.named_models import input_shape, read_build, running
 from logifold.errors import LogifoldError
@@ -14,7 +16,6 @@ from logifold.runs.trainers import TrainerSettings, make_trainer
 
 if TYPE_CHECKING:
     from logifold.society.member import Member
-    from logifold.society.society import Society
 
 ARGUMENTS = ("SOCIETY", "INPUTS...")
 
@@ -55,12 +56,10 @@ def main(path: str, *rest: Any) -> None:
 
     from logifold.cli.inputs import Inputs
     from logifold.report.results import predictions_csv, write_files
-    from logifold.runs.finishing import console
-    from logifold.society.society import Society
     from logifold.training.module import LogifoldModule
     from logifold.training.ranks import on_rank_zero
 
-    society = Society(path)
+    society = logifold.Society(path)
     members = society.members
     voters = [
         members[name] for name in society.select(settings.committee) if members[name].weights is not None
@@ -88,17 +87,16 @@ def main(path: str, *rest: Any) -> None:
     def deliver() -> None:
         write_files(settings.folder, {"predictions.csv": predictions_csv(vote, inputs.names())})
         accepted = "" if settings.accuracy is None else f", {int(vote.accepted.sum()):,} accepted"
-        console().print(
+        runs.console().print(
             f"{settings.folder / 'predictions.csv'}: {len(vote):,} rows{accepted}", soft_wrap=True
         )
 
     on_rank_zero(trainer, deliver)
 
 
-def _shape(society: "Society", voters: "list[Member]") -> list[int] | None:
+def _shape(society: "logifold.Society", voters: "list[Member]") -> list[int] | None:
     """The shape of the society's images, if every voter is known to take them in 0..1."""
     from logifold.data.load import load_data
-    from logifold.runs.data_record import settings_with_data
 
     shapes = [input_shape(member) for member in voters]
     known = [shape for shape in shapes if shape is not None]
@@ -106,4 +104,4 @@ def _shape(society: "Society", voters: "list[Member]") -> list[int] | None:
         return known[0]
     if not society.read_note("data"):
         return None
-    return known[0] if known else load_data(settings_with_data(WithData, society, []).data).shape
+    return known[0] if known else load_data(runs.settings_with_data(WithData, society, []).data).shape

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import logifold
+from logifold import runs
 from logifold.errors import LogifoldError, listing
 
 if TYPE_CHECKING:
@@ -21,10 +23,8 @@ def main(path: str, overrides: list[str]) -> None:
     from rich.table import Table
 
     from logifold.evolution.timeline import story
-    from logifold.runs.finishing import console
-    from logifold.society.society import Society
 
-    society, screen = Society(path), console()
+    society, screen = logifold.Society(path), runs.console()
     with society.snapshot():
         members, active, classes = society.members, set(society.active), society.classes
         evidence, events = society.evidence(list(members)) if members else None, story(society)

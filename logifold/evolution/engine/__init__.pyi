@@ -1,4 +1,5 @@
 from .child_training import ChildTraining as ChildTraining
+from .child_training import train_copy as train_copy
 from .domains import certain_and_right as certain_and_right
 from .domains import cover as cover
 from .domains import cutoffs as cutoffs

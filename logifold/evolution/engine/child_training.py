@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.engine.child_module import ChildModule
 from logifold.evolution.engine.domains import cover
-from logifold.evolution.engine.parents import Child
+from logifold.evolution.engine.parents import Child, choose_parent, inherited_recipe
 from logifold.evolution.engine.training import Training
 from logifold.evolution.registry import WANTED_ACCURACY, all_operations
 from logifold.files import fingerprint
@@ -37,6 +37,7 @@ from logifold.voting.targets import owners, resolve_targets
 
 #: The folder in a society that holds the checkpoints of unfinished children.
 UNFINISHED = ".unfinished"
+Change = Callable[[Child], Child]
 
 
 class DivergedError(LogifoldError):
@@ -219,6 +220,21 @@ class ChildTraining:
         return lambda logits: float(
             cover(logits[rows], targets, labels, len(classes), accuracy).float().mean()
         )
+
+
+def train_copy(
+    society: Society, training: Training, operation: str, parent: str | None, change: Change, **options: Any
+) -> Member:
+    """Train what ``change`` makes of a copy of a parent, by default with that parent's recipe.
+
+    The ``options`` are the keywords of `ChildTraining`.
+    """
+    source = choose_parent(society, parent)
+    options["recipe"] = options.get("recipe") or inherited_recipe(society, source)
+    if (job := ChildTraining(society, training, operation, parents=[parent], **options)).done:
+        return job.done
+    with job.seeded():
+        return job.train(torch.no_grad()(change)(Child.of(society, source, training)), [source])
 
 
 def _dealt(loader: DataLoader[Any], trainer: Trainer, seed: int) -> DataLoader[Any]:

@@ -59,6 +59,7 @@ class Child:
     net: nn.Module
     transform: Transform | None
     networks: Networks
+    adversarial: float = 0.0
 
     @classmethod
     def of(cls, society: Society, parent: Member, training: Training) -> "Child":
@@ -83,7 +84,7 @@ class Child:
             emphasis=training.emphasis,
             unpack=training.unpack,
         )
-        module.source = training.data_module
+        module.source, module.adversarial = training.data_module, self.adversarial
         return module
 
     @torch.no_grad()

@@ -19,9 +19,7 @@ if TYPE_CHECKING:
     from logifold.voting.targets import ClassName, NamedTargets
 
 _SETTINGS = {
-    "frozen": Setting(
-        bool, "Whether a specialist or filter trains its last layer alone. It does by default."
-    ),
+    "frozen": Setting(bool, "Whether a specialist or filter trains only its last layer, as by default."),
     "balance": Setting(bool, "Train a specialist or filter on equally many rows of each target."),
     "head": HEAD,
 }

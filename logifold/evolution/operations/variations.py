@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import math
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from logifold.errors import LogifoldError
@@ -31,29 +33,24 @@ def clone(
     society: Society, training: engine.Training, parent: str | None = None, *, name: str | None = None
 ) -> Member:
     """Train the parent's network anew from fresh weights, with the parent's recipe where that is known."""
+    return engine.train_copy(society, training, "clone", parent, _fresh, name=name, epochs=10)
+
+
+def _fresh(parent: engine.Child) -> engine.Child:
     from logifold.models.reference.fast import Whitening
 
-    source = engine.choose_parent(society, parent)
-    recipe = engine.inherited_recipe(society, source)
-    job = engine.ChildTraining(
-        society, training, "clone", parents=[parent], name=name, epochs=10, recipe=recipe
-    )
-    if job.done:
-        return job.done
-    with job.seeded():
-        child = engine.Child.of(society, source, training)
-        if '"name": "custom"' in json.dumps(source.network):
-            # The module in `build` may be the trained one. Layers that its owner froze stay as they are.
-            for layer in child.net.modules():
-                reset = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
-                if reset and all(weight.requires_grad for weight in layer.parameters()):
-                    reset()
-        else:
-            old, child = child.net, child.rebuilt(source.network or {})
-            for path, layer in child.net.named_modules():
-                if isinstance(layer, Whitening):
-                    layer.load_state_dict(old.get_submodule(path).state_dict())
-        return job.train(child, [source])
+    if '"name": "custom"' in json.dumps(parent.member.network):
+        # The module in `build` may be the trained one. Layers that its owner froze stay as they are.
+        for layer in parent.net.modules():
+            reset = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
+            if reset and all(weight.requires_grad for weight in layer.parameters()):
+                reset()
+        return parent
+    child = parent.rebuilt(parent.member.network or {})
+    for path, layer in child.net.named_modules():
+        if isinstance(layer, Whitening):
+            layer.load_state_dict(parent.net.get_submodule(path).state_dict())
+    return child
 
 
 @register("fine_tune", sentence="was fine-tuned from", settings={"adversarial": _ADVERSARIAL})
@@ -69,19 +66,9 @@ def fine_tune(
 
     With ``adversarial``, half of each batch moves that far along the sign of its loss's gradient.
     """
-    source = engine.choose_parent(society, parent)
-    recipe = Recipe(lr=1e-4) if adversarial else engine.inherited_recipe(society, source)
-    job = engine.ChildTraining(
-        society, training, "fine_tune", parents=[parent], name=name, recipe=recipe, adversarial=adversarial
-    )
-    if job.done:
-        return job.done
-
-    def adjust(module: Any) -> None:
-        module.adversarial = adversarial
-
-    with job.seeded():
-        return job.train(engine.Child.of(society, source, training), [source], adjust=adjust)
+    change = partial(replace, adversarial=adversarial)
+    options = {"recipe": Recipe(lr=1e-4) if adversarial else None, "adversarial": adversarial}
+    return engine.train_copy(society, training, "fine_tune", parent, change, name=name, **options)
 
 
 @register("widen", sentence="was widened from", settings=_WIDENING)
@@ -98,21 +85,9 @@ def widen(
 
     A reference network with ``widths`` grows in every layer. Any other gains units before its last layer.
     """
-    import torch
-
-    source = engine.choose_parent(society, parent)
-    recipe = engine.inherited_recipe(society, source)
-    own: dict[str, Any] = {"factor": factor, "head": head}
-    job = engine.ChildTraining(
-        society, training, "widen", parents=[parent], name=name, epochs=0, recipe=recipe, **own
-    )
-    if job.done:
-        return job.done
-    with job.seeded():
-        child = engine.Child.of(society, source, training)
-        with torch.no_grad():
-            child = _wider(child, training, factor, head)
-        return job.train(child, [source])
+    options: dict[str, Any] = {"factor": factor, "head": head}
+    change = partial(_wider, training=training, **options)
+    return engine.train_copy(society, training, "widen", parent, change, name=name, epochs=0, **options)
 
 
 @register("scale", sentence="was scaled from", settings=_SCALING, training_settings=["training"])
