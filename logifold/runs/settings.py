@@ -41,13 +41,19 @@ class VoteSettings:
         check_accuracy(self.accuracy)
         if not 0 <= self.seed < 2**32:
             raise LogifoldError(f"`seed` must be from 0 to {2**32 - 1}, not {self.seed}.")
-        if not self.out or any(path.is_file() for path in (self.folder, *self.folder.parents)):
-            raise LogifoldError(f"`out` must be a folder, and {self.out!r} cannot be one. Choose another.")
+        check_folder(self.out)
 
     @property
     def folder(self) -> Path:
         """`out` as a path."""
         return Path(self.out).expanduser()
+
+
+def check_folder(out: str) -> None:
+    """Refuse an ``out`` that cannot be a folder."""
+    folder = Path(out).expanduser()
+    if not out or any(path.is_file() for path in (folder, *folder.parents)):
+        raise LogifoldError(f"`out` must be a folder, and {out!r} cannot be one. Choose another.")
 
 
 def separate(schema: type, arguments: Sequence[str], n_positional: int) -> tuple[list[str], list[str]]:
@@ -190,8 +196,11 @@ def describe(schema: type) -> str:
 
 
 def _lines(schema: type, defaults: Any, prefix: str) -> Iterator[str]:
-    source = "".join(inspect.getsource(base) for base in reversed(schema.__mro__) if is_dataclass(base))
+    # A dataclass that was made at run time has no source, and holds its help in its fields.
+    written = [base for base in schema.__mro__[::-1] if hasattr(inspect.getmodule(base), base.__name__)]
+    source = "".join(map(inspect.getsource, filter(is_dataclass, written)))
     comments = {key: text for text, key in re.findall(r"((?: +#:.*\n)+) +(\w+):", source)}
+    comments |= {one.name: one.metadata["help"] for one in fields(schema) if one.metadata}
     for key, kind in get_type_hints(schema).items():
         if isinstance(kind, type) and is_dataclass(kind):
             yield from _lines(kind, defaults[key], f"{prefix}{key}.")

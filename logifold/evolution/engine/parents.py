@@ -59,6 +59,7 @@ class Child:
     net: nn.Module
     transform: Transform | None
     networks: Networks
+    adversarial: float = 0.0
 
     @classmethod
     def of(cls, society: Society, parent: Member, training: Training) -> "Child":
@@ -83,7 +84,7 @@ class Child:
             emphasis=training.emphasis,
             unpack=training.unpack,
         )
-        module.source = training._module
+        module.source, module.adversarial = training.data_module, self.adversarial
         return module
 
     @torch.no_grad()
@@ -91,7 +92,7 @@ class Child:
         """Its (rows, targets) logits on a few training inputs, which are the same at every call."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            batch = next(iter(training._loader(torch.arange(min(8, len(training._rows))))))
-            if (source := training._module) is not None:
+            batch = next(iter(training.loader(torch.arange(min(8, len(training.rows))))))
+            if (source := training.data_module) is not None:
                 batch = through_hooks(source, own_hooks(source), batch, torch.device("cpu"))
         return self.module(training).eval().logits(labelled(batch, training.unpack)[0]).float()

@@ -1,56 +1,62 @@
 """Children with their parent's targets: cloned, fine-tuned, widened or scaled."""
 
+from __future__ import annotations
+
 import json
 import math
-
-import torch
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from logifold.errors import LogifoldError
-from logifold.evolution.engine.child_module import ChildModule
-from logifold.evolution.engine.child_training import ChildTraining
-from logifold.evolution.engine.heads import find_head
-from logifold.evolution.engine.parents import Child, choose_parent, inherited_recipe
-from logifold.evolution.engine.training import Training
-from logifold.models.calling.state import weights_of
-from logifold.models.composite import head_of
-from logifold.models.reference.fast import Whitening
-from logifold.society.member import Member
-from logifold.society.society import Society
+from logifold.evolution import engine
+from logifold.evolution.registry import HEAD, Setting, register
 from logifold.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from logifold.society.member import Member
+    from logifold.society.society import Society
+
 
 #: Wide layers are rounded to a multiple of this, which vector units and tensor cores run best.
 _WIDTH_STEP = 16
+_ADVERSARIAL = Setting(
+    float, "The step of the fast gradient sign method.", lambda x: x >= 0, "a step of 0 or more, such as 0.01"
+)
+_FACTOR = "By how much to widen or scale, 2 by default."
+_WIDENING = {"factor": Setting(float, _FACTOR, lambda x: 1 < x <= 64, "above 1 and at most 64"), "head": HEAD}
+_SCALING = {"factor": Setting(float, _FACTOR, lambda x: x > 0, "positive"), "head": HEAD}
 
 
+@register("clone", sentence="was trained from fresh weights as a clone of")
 def clone(
-    society: Society, training: Training, parent: str | None = None, *, name: str | None = None
+    society: Society, training: engine.Training, parent: str | None = None, *, name: str | None = None
 ) -> Member:
     """Train the parent's network anew from fresh weights, with the parent's recipe where that is known."""
-    source = choose_parent(society, parent)
-    call = ChildTraining(
-        society, training, "clone", [parent], name, {}, 10, inherited_recipe(society, source)
-    )
-    if call.done:
-        return call.done
-    with call.seeded():
-        child = Child.of(society, source, training)
-        if '"name": "custom"' in json.dumps(source.network):
-            # The module in `build` may be the trained one. Layers that its owner froze stay as they are.
-            for layer in child.net.modules():
-                reset = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
-                if reset and all(weight.requires_grad for weight in layer.parameters()):
-                    reset()
-        else:
-            old, child = child.net, child.rebuilt(source.network or {})
-            for path, layer in child.net.named_modules():
-                if isinstance(layer, Whitening):
-                    layer.load_state_dict(old.get_submodule(path).state_dict())
-        return call.train(child, [source])
+    return engine.train_copy(society, training, "clone", parent, _fresh, name=name, epochs=10)
 
 
+def _fresh(parent: engine.Child) -> engine.Child:
+    from logifold.models.reference.fast import Whitening
+
+    if '"name": "custom"' in json.dumps(parent.member.network):
+        # The module in `build` may be the trained one. Layers that its owner froze stay as they are.
+        for layer in parent.net.modules():
+            reset = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
+            if reset and all(weight.requires_grad for weight in layer.parameters()):
+                reset()
+        return parent
+    child = parent.rebuilt(parent.member.network or {})
+    for path, layer in child.net.named_modules():
+        if isinstance(layer, Whitening):
+            layer.load_state_dict(parent.net.get_submodule(path).state_dict())
+    return child
+
+
+@register("fine_tune", sentence="was fine-tuned from", settings={"adversarial": _ADVERSARIAL})
 def fine_tune(
     society: Society,
-    training: Training,
+    training: engine.Training,
     parent: str | None = None,
     *,
     adversarial: float = 0.0,
@@ -60,24 +66,15 @@ def fine_tune(
 
     With ``adversarial``, half of each batch moves that far along the sign of its loss's gradient.
     """
-    source = choose_parent(society, parent)
-    recipe = Recipe(lr=1e-4) if adversarial else inherited_recipe(society, source)
-    call = ChildTraining(
-        society, training, "fine_tune", [parent], name, {"adversarial": adversarial}, 3, recipe
-    )
-    if call.done:
-        return call.done
-
-    def adjust(module: ChildModule) -> None:
-        module.adversarial = adversarial
-
-    with call.seeded():
-        return call.train(Child.of(society, source, training), [source], adjust=adjust)
+    change = partial(replace, adversarial=adversarial)
+    options = {"recipe": Recipe(lr=1e-4) if adversarial else None, "adversarial": adversarial}
+    return engine.train_copy(society, training, "fine_tune", parent, change, name=name, **options)
 
 
+@register("widen", sentence="was widened from", settings=_WIDENING)
 def widen(
     society: Society,
-    training: Training,
+    training: engine.Training,
     parent: str | None = None,
     *,
     factor: float = 2.0,
@@ -88,20 +85,15 @@ def widen(
 
     A reference network with ``widths`` grows in every layer. Any other gains units before its last layer.
     """
-    source = choose_parent(society, parent)
-    recipe = inherited_recipe(society, source)
-    call = ChildTraining(
-        society, training, "widen", [parent], name, {"factor": factor, "head": head}, 0, recipe
-    )
-    if call.done:
-        return call.done
-    with call.seeded():
-        return call.train(_wider(Child.of(society, source, training), training, factor, head), [source])
+    options: dict[str, Any] = {"factor": factor, "head": head}
+    change = partial(_wider, training=training, **options)
+    return engine.train_copy(society, training, "widen", parent, change, name=name, epochs=0, **options)
 
 
+@register("scale", sentence="was scaled from", settings=_SCALING, training_settings=["training"])
 def scale(
     society: Society,
-    training: Training,
+    training: engine.Training,
     parent: str | None = None,
     *,
     factor: float = 2.0,
@@ -109,23 +101,24 @@ def scale(
     name: str | None = None,
 ) -> Member:
     """Multiply the logits of a copy of a chart, which changes its certainty and none of its answers."""
-    call = ChildTraining(
-        society, training, "scale", [parent], name, {"factor": factor, "head": head}, 0, Recipe()
+    from logifold.models.composite import head_of
+
+    job = engine.ChildTraining(
+        society, training, "scale", parents=[parent], name=name, epochs=0, factor=factor, head=head
     )
-    if call.done:
-        return call.done
-    source, call.epochs = choose_parent(society, parent), 0
-    child = Child.of(society, source, training)
-    wanted, path = (child.sample(training) * factor).softmax(1), find_head(child, training, head)[0]
-    with torch.no_grad():
-        for tensor in head_of(child.net, path).parameters():
-            tensor.mul_(factor)
+    if job.done:
+        return job.done
+    source, job.epochs = engine.choose_parent(society, parent), 0
+    child = engine.Child.of(society, source, training)
+    wanted, path = (child.sample(training) * factor).softmax(1), engine.find_head(child, training, head)[0]
+    for tensor in head_of(child.net, path).parameters():
+        tensor.detach().mul_(factor)
     if source.merge or not child.sample(training).softmax(1).allclose(wanted, atol=1e-2):
         raise LogifoldError(
             f"The logits of {source.name!r} are merged, or are not those of its layer {path!r}, so they "
             "cannot be scaled. Name its last layer with `head`, or specialize it first."
         )
-    return call.train(child, [source])
+    return job.train(child, [source])
 
 
 def grows_throughout(member: Member) -> bool:
@@ -133,8 +126,10 @@ def grows_throughout(member: Member) -> bool:
     return bool((member.network or {}).get("widths"))
 
 
-@torch.no_grad()
-def _wider(parent: Child, training: Training, factor: float, head: str | None) -> Child:
+def _wider(parent: engine.Child, training: engine.Training, factor: float, head: str | None) -> engine.Child:
+    from logifold.models.calling.state import weights_of
+    from logifold.models.composite import head_of
+
     network, old = parent.member.network or {}, weights_of(parent.net)
     if grows_throughout(parent.member):
 
@@ -146,7 +141,7 @@ def _wider(parent: Child, training: Training, factor: float, head: str | None) -
         sizes |= {"hidden": grown(network["hidden"])} if "hidden" in network else {}  # type: ignore[dict-item]
         child = parent.rebuilt({**network, **sizes})
     else:
-        path = find_head(parent, training, head)[0]
+        path = engine.find_head(parent, training, head)[0]
         units = math.ceil(head_of(parent.net, path).weight.shape[1] * (factor - 1))
         child = parent.rebuilt({"name": "widened", "parent": network, "head": path, "units": units})
         prefix = f"{path}." if path else ""
