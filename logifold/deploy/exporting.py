@@ -9,7 +9,7 @@ from importlib.resources import files
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -80,7 +80,13 @@ def export(
             network.set_submodule(body.head, nn.Identity())
         if key not in graphs:
             graphs[key] = f"network-{len(graphs)}.{SUFFIXES[format]}"
-            graph = _Graph(network, member, networks.transform(member), list(example), body is not None)
+            graph = _Graph(
+                network,
+                member,
+                transform=networks.transform(member),
+                keys=list(example),
+                bare=body is not None,
+            )
             contents[graphs[key]] = _trace(graph, tuple(example.values()), format)
         stages.append(
             {
@@ -126,9 +132,7 @@ def compressed_rule(society: Society, committee: str, accuracy: float | None) ->
     if not isinstance(committee, str) or committee not in compressed:
         remedy = f"It has {listing(compressed)}." if compressed else "Make one with `logifold compress`."
         raise LogifoldError(f"The society has no compressed committee {committee!r}. {remedy}")
-    rule = society.fit("glued", accuracy, committee)
-    assert isinstance(rule, Cascade)
-    return rule
+    return cast(Cascade, society.fit(accuracy=accuracy, committee=committee))
 
 
 def _plain_bodies(networks: Networks, members: Mapping[str, Member], inputs: Any) -> dict[str, Body]:
@@ -153,16 +157,11 @@ class _Graph(nn.Module):
     """From raw inputs to a member's float32 logits, or to its body's features."""
 
     def __init__(
-        self, network: nn.Module, member: Member, transform: Any, keys: list[Any], bare: bool
+        self, network: nn.Module, member: Member, *, transform: Any, keys: list[Any], bare: bool
     ) -> None:
         super().__init__()
-        self.network, self.member, self.transform, self.keys, self.bare = (
-            network,
-            member,
-            transform,
-            keys,
-            bare,
-        )
+        self.network, self.member, self.transform = network, member, transform
+        self.keys, self.bare = keys, bare
 
     def forward(self, *tensors: Tensor) -> Tensor:
         inputs = dict(zip(self.keys, tensors, strict=True))

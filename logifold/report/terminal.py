@@ -5,13 +5,14 @@ from rich.table import Table
 
 from logifold.report.evaluation import Evaluation
 from logifold.report.views.comparison import verdict
-from logifold.report.views.view import METHODS, percent
+from logifold.report.words import method_name, percent
 
 
 def print_evaluation(evaluation: Evaluation, console: Console) -> None:
     """Print the paper's table by level, then every method's accuracy."""
     if levels := evaluation.levels():
-        table = Table("level", "accuracy", "in the certain part", "certain part", title="The refined vote")
+        title = f"The {method_name(evaluation.panel.levelled.name)}"
+        table = Table("level", "accuracy", "in the certain part", "certain part", title=title)
         for row in levels:
             shares = (row.get(key) for key in ("accuracy", "certain_accuracy", "coverage"))
             table.add_row(f"{row['level']:.4f}", *map(percent, shares))
@@ -19,7 +20,7 @@ def print_evaluation(evaluation: Evaluation, console: Console) -> None:
     if accuracy := evaluation.accuracy():
         table = Table("method", "accuracy", title=f"{len(evaluation.vote):,} rows")
         for method, value in accuracy.items():
-            table.add_row(METHODS.get(method, method), percent(value))
+            table.add_row(method_name(method), percent(value))
         console.print(table)
         console.print(verdict(evaluation))
     if promise := evaluation.promise():

@@ -7,9 +7,7 @@ from typing import Any
 from logifold.errors import LogifoldError, listing
 from logifold.society.member import check_name
 from logifold.society.membership import Committee, Membership
-from logifold.voting.cascade.rule import Cascade
 from logifold.voting.cascade.stage import Stage
-from logifold.voting.glued.rule import Glued
 from logifold.voting.rule import Rule
 
 
@@ -31,28 +29,28 @@ def compressed_committees(society: Membership) -> list[str]:
     return list(society.read_note("committees").get("cascades", {}))
 
 
-def stored_cascade(society: Membership, committee: Committee, rule: Rule) -> Cascade | None:
-    """The committee's cascade, not yet fitted, if it has one. It stands in for the glued rule alone."""
-    if not isinstance(committee, str) or type(rule) is not Glued:
-        return None
-    note = society._store.read_note("committees")
-    if (stored := note.get("cascades", {}).get(committee)) is None:
+def stored_cascade(society: Membership, committee: Committee, rule: Rule) -> Rule | None:
+    """The committee's cascade, not yet fitted, if it has one and the rule lets it stand in."""
+    note = society.read_note("committees")
+    if not isinstance(committee, str) or (stored := note.get("cascades", {}).get(committee)) is None:
         return None
     stages = [Stage(**{**stage, "weights": tuple(stage["weights"])}) for stage in stored["stages"]]
+    if (cascade := rule.compressed(stages)) is None:
+        return None
     if stored["n_classes"] != len(society.classes):
         raise LogifoldError(
             f"The committee {committee!r} was compressed for {stored['n_classes']} classes, and the society "
             f"now has {len(society.classes)}. Compress it again."
         )
-    cascade = Cascade(stages, rule.confidence, rule.coverage)
     # Removing a member strikes it from the committee, so another that takes its name is not mistaken for it.
-    require_members(cascade, committee, note["committees"][committee])
+    require_members(society, committee, note["committees"][committee])
     return cascade
 
 
-def require_members(cascade: Cascade, committee: Committee, present: Sequence[str]) -> None:
+def require_members(society: Membership, committee: Committee, present: Sequence[str]) -> None:
     """Refuse a cascade that has lost a member, since each later stage was fitted to follow it."""
-    if gone := [stage.chart for stage in cascade.stages if stage.chart not in present]:
+    stages = society.read_note("committees")["cascades"][committee]["stages"]
+    if gone := [stage["chart"] for stage in stages if stage["chart"] not in present]:
         raise LogifoldError(
             f"The compressed committee {committee!r} needs {listing(gone)}, which was removed or is damaged. "
             "Compress the society again."

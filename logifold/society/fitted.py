@@ -16,8 +16,7 @@ from logifold.files import fingerprint, tensor_digest
 from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.membership import Committee, Membership
 from logifold.voting.promise.row_checks import warn_of_rows
-from logifold.voting.rule import Rule
-from logifold.voting.rules import RULES
+from logifold.voting.rule import Rule, is_built_in
 
 SAVED_FITS = 16
 
@@ -28,7 +27,7 @@ def fit_rule(society: Membership, rule: Rule, accuracy: float | None, committee:
     store, evidence = society._store, society.evidence(committee)
     warn_of_rows(evidence)
     if cascade is not None:
-        require_members(cascade, committee, list(evidence.atlas.charts))
+        require_members(society, committee, list(evidence.atlas.charts))
         return cascade.fit(evidence, accuracy)
     members = [member for member in society.members.values() if member.name in evidence.atlas.charts]
     # An inherited signature says nothing of what a subclass has changed.
@@ -44,7 +43,7 @@ def fit_rule(society: Membership, rule: Rule, accuracy: float | None, committee:
             buffers = load(path.read_bytes())
             if path.stem == f"{key}-{_checksum(buffers)}":
                 return rule.restore(evidence.atlas, accuracy, buffers)
-    blank = None if kind in RULES.values() else deepcopy(rule)
+    blank = None if is_built_in(kind) else deepcopy(rule)
     rule.fit(evidence, accuracy)
     state = (*rule.named_buffers(), *rule.named_parameters())
     buffers = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state}

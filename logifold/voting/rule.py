@@ -1,7 +1,9 @@
 """The interface that every voting rule has."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -16,6 +18,14 @@ from logifold.voting.vote import Reasons, Vote
 
 #: ``ask(chart, rows)`` gives that chart's logits, (rows, targets), on a (rows,) tensor of sorted positions.
 Ask = Callable[[str, Tensor], Tensor]
+#: The rules that can be asked for by name, and the names of those that every report shows.
+RULES: dict[str, type["Rule"]] = {}
+RIVALS: set[str] = set()
+
+
+def is_built_in(kind: type) -> bool:
+    """Whether a rule's class is one of this package's own."""
+    return kind.__module__.startswith("logifold.voting.")
 
 
 def check_accuracy(accuracy: float | None) -> float | None:
@@ -30,12 +40,23 @@ class Rule(nn.Module, ABC):
 
     A rule of your own implements `learn` and `forward`. Call `vote` rather than the module itself: it
     reads the rows in chunks and switches autocast off.
+
+    A class that sets `name` and needs no arguments can be asked for as ``rule="name"``, unless a built-in
+    rule has that name. With ``class Mine(Rule, rival=True)`` every report shows it beside the chosen rule.
     """
 
     #: The rule's key in a report.
     name: ClassVar[str] = "custom"
     atlas: Atlas
     accuracy: float | None
+
+    def __init_subclass__(cls, rival: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "name" in vars(cls) and not is_built_in(RULES.get(cls.name, object)):
+            with suppress(TypeError):
+                inspect.signature(cls).bind()
+                RULES[cls.name] = cls
+                (RIVALS.add if rival else RIVALS.discard)(cls.name)
 
     @abstractmethod
     def learn(self, evidence: Evidence) -> None:
@@ -59,6 +80,10 @@ class Rule(nn.Module, ABC):
         A society saves the buffers and parameters of a rule whose own class defines a signature, provided
         that `restore` rebuilds the whole fit from them. Any other rule is fitted afresh each time.
         """
+        return None
+
+    def compressed(self, stages: Sequence[Any]) -> "Rule | None":
+        """The rule that votes in this one's place on a compressed committee with these stages, if any."""
         return None
 
     def prepare(self) -> None:

@@ -1,15 +1,20 @@
-"""The built-in rules by name."""
+"""Rules by name. Each folder beside this file is imported, so that the rule in it registers itself."""
 
+import pkgutil
 from copy import deepcopy
+from importlib import import_module
 
+from logifold import voting
 from logifold.errors import LogifoldError, listing
-from logifold.voting.glued.rule import Glued
-from logifold.voting.order.rule import Order
-from logifold.voting.refined.rule import Refined
+from logifold.voting.rule import RIVALS as RIVALS
+from logifold.voting.rule import RULES as RULES
 from logifold.voting.rule import Rule
 
 DEFAULT_RULE = "glued"
-RULES: dict[str, type[Rule]] = {"glued": Glued, "refined": Refined, "order": Order}
+
+for _folder in pkgutil.iter_modules(voting.__path__, "logifold.voting."):
+    if _folder.ispkg:
+        import_module(_folder.name)
 
 
 def make_rule(rule: str | Rule) -> Rule:

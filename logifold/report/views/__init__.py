@@ -1,1 +1,1 @@
-"""An evaluation's figures as tables, each with a description of how to draw it."""
+"""An outcome's figures as tables, each with a description of how to draw it."""

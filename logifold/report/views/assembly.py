@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from logifold.report.evaluation import Evaluation
+from logifold.report.outcome import Outcome
 from logifold.report.views.comparison import levels_view, methods_view
 from logifold.report.views.history import growth_view, lineage_view, with_ancestors
 from logifold.report.views.input_map import map_view
@@ -18,15 +18,15 @@ from logifold.voting.outputs import CHUNK_VALUES
 STAND_INS = (1000, 10_000)
 
 
-def make_views(evaluation: Evaluation) -> dict[str, View]:
+def make_views(outcome: Outcome) -> dict[str, View]:
     """The views that apply. Without labels, those that need them are drawn from the validation rows."""
-    panel, labelled = evaluation.panel, evaluation
-    if evaluation.labels is None:
+    panel, labelled = outcome.panel, outcome
+    if outcome.labels is None:
         room = CHUNK_VALUES // sum(map(len, panel.evidence.atlas.charts.values()))
         sample = at_most(panel.evidence, min(max(room, STAND_INS[0]), STAND_INS[1]))
-        labelled = Evaluation(panel, panel.observe(sample.logits), sample.labels)
+        labelled = Outcome(panel, panel.observe(sample.logits), sample.labels)
     survey = Survey.of(panel.evidence)
-    society, voters = evaluation.society, panel.evidence.atlas.charts
+    society, voters = outcome.society, panel.evidence.atlas.charts
     family = panel.evidence if society is None else with_ancestors(society, voters)
     accuracy = {name: survey.accuracy.get(name) or family.accuracy(name) for name in family.atlas.charts}
     scored = {
@@ -37,18 +37,18 @@ def make_views(evaluation: Evaluation) -> dict[str, View]:
         "contributions": contributions_view(labelled, survey),
         "confusion": confusion_view(labelled),
     }
-    if labelled is not evaluation:
+    if labelled is not outcome:
         scored = {
             key: view and replace(view, title=f"{view.title}, on validation") for key, view in scored.items()
         }
     views = {
-        "answers": answers_view(evaluation, labelled) if labelled is not evaluation else None,
+        "answers": answers_view(outcome, labelled) if labelled is not outcome else None,
         **scored,
         "atlas": atlas_view(panel.evidence.atlas, survey),
         "tree": tree_view(panel, survey),
-        "map": map_view(evaluation),
+        "map": map_view(outcome),
         "growth": growth_view(family, voters),
         "lineage": None if society is None else lineage_view(society.members, accuracy, voters),
-        "gallery": gallery_view(evaluation),
+        "gallery": gallery_view(outcome),
     }
     return {key: view for key, view in views.items() if view is not None}

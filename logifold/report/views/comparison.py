@@ -1,23 +1,19 @@
 """Does the vote help? Every method on the same rows, and the paper's table."""
 
-from logifold.report.evaluation import Evaluation
-from logifold.report.views.view import METHODS, Column, Row, Table, View, count, percent, points
+from logifold.report.outcome import Outcome
+from logifold.report.views.view import Column, Row, Table, View
+from logifold.report.words import count, method_name, percent, points
 from logifold.voting.scores import paired_interval
 
 
-def method_name(method: str) -> str:
-    """A method in words. One that is not built in is a user's rule."""
-    return METHODS.get(method, f"{method} vote")
-
-
-def verdict(evaluation: Evaluation) -> str | None:
+def verdict(outcome: Outcome) -> str | None:
     """Which method won, and whether by more than noise. ``None`` without labels."""
-    if not (accuracy := evaluation.accuracy()):
+    if not (accuracy := outcome.accuracy()):
         return None
-    if evaluation.fitted_rows:
-        return f"No method is named the winner. {evaluation.alarms()[-1]}"
-    right = {method: evaluation.is_right(said) for method, said in evaluation.predictions.items()}
-    own, rules = evaluation.panel.rule.name, evaluation.panel.rules
+    if outcome.fitted_rows:
+        return f"No method is named the winner. {outcome.alarms()[-1]}"
+    right = {method: outcome.is_right(said) for method, said in outcome.predictions.items()}
+    own, rules = outcome.panel.rule.name, outcome.panel.rules
 
     def compare(first: str, second: str, verb: str) -> str:
         if accuracy[first] == accuracy[second]:
@@ -42,15 +38,15 @@ def verdict(evaluation: Evaluation) -> str | None:
     return sentence
 
 
-def methods_view(evaluation: Evaluation) -> View:
+def methods_view(outcome: Outcome) -> View:
     """Each method's accuracy, and its paired difference from the chosen rule's."""
-    accuracy, own = evaluation.accuracy(), evaluation.panel.rule.name
-    right = {method: evaluation.is_right(said) for method, said in evaluation.predictions.items()}
+    accuracy, own = outcome.accuracy(), outcome.panel.rule.name
+    right = {method: outcome.is_right(said) for method, said in outcome.predictions.items()}
     order = sorted(accuracy, key=lambda method: -accuracy[method])
     rows: list[Row] = []
     for method in order:
         interval = (None,) * 3 if method == own else paired_interval(right[method], right[own])
-        chart = evaluation.panel.best_chart if method == "best_chart" else None
+        chart = outcome.panel.best_chart if method == "best_chart" else None
         rows.append({"method": method_name(method), "chart": chart, "accuracy": accuracy[method]})
         rows[-1].update(zip(("difference", "low", "high"), interval, strict=True))
     columns = [
@@ -59,20 +55,20 @@ def methods_view(evaluation: Evaluation) -> View:
         Column("difference", f"Points against the {method_name(own)}", "difference"),
     ]
     note = (
-        f"All on the same {count(len(evaluation.vote), 'row')}; the best chart is chosen on validation. "
+        f"All on the same {count(len(outcome.vote), 'row')}; the best chart is chosen on validation. "
         "A line is the 95% interval of the paired difference. A grey one reaches zero, and may be noise."
     )
     return View("The vote and the baselines", note, rows, Table(columns, stress=order.index(own)))
 
 
-def levels_view(evaluation: Evaluation) -> View | None:
+def levels_view(outcome: Outcome) -> View | None:
     """The paper's table, where the refined vote applies."""
-    if not (levels := evaluation.levels()):
+    if not (levels := outcome.levels()):
         return None
-    accuracy = evaluation.accuracy()
-    names = {method: method_name(method) for method in ("complete_average", "majority", "refined")}
-    if evaluation.panel.rules["refined"].accuracy is None:
-        names["refined"] += " by history"
+    accuracy, rule = outcome.accuracy(), outcome.panel.levelled
+    names = {method: method_name(method) for method in ("complete_average", "majority", rule.name)}
+    if rule.accuracy is None:
+        names[rule.name] += " by history"
     footer = {name: accuracy[method] for method, name in names.items() if method in accuracy}
     columns = [
         Column("level", "Level", "level"),
@@ -84,4 +80,4 @@ def levels_view(evaluation: Evaluation) -> View | None:
         "The table of Jung and Lau. A level is a wanted accuracy: a chart is certain of an input above the "
         "cutoff at which it reaches that accuracy on validation."
     )
-    return View("The refined vote by level", note, list(levels), Table(columns, footer=footer))
+    return View(f"The {method_name(rule.name)} by level", note, list(levels), Table(columns, footer=footer))

@@ -7,7 +7,8 @@ import torch
 
 from logifold.report.gauge import Gauge
 from logifold.report.views.survey import run_of
-from logifold.report.views.view import Column, Plot, Row, Table, View, count, some
+from logifold.report.views.view import Column, Plot, Row, Table, View
+from logifold.report.words import count, some
 from logifold.society.member import Member
 from logifold.society.society import Society
 from logifold.voting.evidence import Evidence
@@ -31,13 +32,8 @@ def growth_view(evidence: Evidence, voters: Collection[str]) -> View | None:
     names, gauge = list(evidence.atlas.charts), Gauge(len(evidence.labels), len(evidence.atlas.classes))
     if len(names) < 2:
         return None
-    sizes = (
-        torch.linspace(1, len(names), POINTS if gauge.n_scored > FEW_ROWS else FEW_POINTS)
-        .round()
-        .long()
-        .unique()
-        .tolist()
-    )
+    n_points = POINTS if gauge.n_scored > FEW_ROWS else FEW_POINTS
+    sizes = torch.linspace(1, len(names), n_points).round().long().unique().tolist()
     standings = {size: gauge.measure(evidence, names[:size]) for size in sizes}
     rows: list[Row] = [
         {"method": method, "charts": size, "newest": names[size - 1], "accuracy": accuracy}
@@ -54,7 +50,8 @@ def growth_view(evidence: Evidence, voters: Collection[str]) -> View | None:
         note += f" Past {gauge.n_charts} charts, the others are merged by their targets."
     if standings[1].society is None:
         note += " There is no vote until every class is known."
-    return View("Growth", note, rows, Plot("steps", "charts", "accuracy", "method", "Charts", "Accuracy"))
+    plot = Plot("steps", "charts", "accuracy", by="method", x_label="Charts", y_label="Accuracy")
+    return View("Growth", note, rows, plot)
 
 
 def lineage_view(

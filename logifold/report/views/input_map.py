@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from logifold.report.evaluation import Evaluation
+from logifold.report.outcome import Outcome
 from logifold.report.views.survey import run_of
-from logifold.report.views.view import Plot, Row, View, count
+from logifold.report.views.view import Plot, Row, View
+from logifold.report.words import count
 
 POINTS = 1000
 COLOURS = 7
@@ -16,15 +17,15 @@ COLOURS = 7
 BATCH, WIDTH = 100, 256
 
 
-def map_view(evaluation: Evaluation) -> View | None:
+def map_view(outcome: Outcome) -> View | None:
     """A sample of the inputs on their first two principal components, if they are images or vectors."""
-    vote = evaluation.vote
-    if evaluation.read_inputs is None or len(vote) < 3 or (answerers := evaluation.answerers()) is None:
+    vote = outcome.vote
+    if outcome.read_inputs is None or len(vote) < 3 or (answerers := outcome.answerers()) is None:
         return None
     sample = torch.randperm(len(vote), generator=torch.Generator().manual_seed(0))[:POINTS].sort().values
     parts = []
     for rows in sample.split(BATCH):
-        inputs = evaluation.read_inputs(rows)
+        inputs = outcome.read_inputs(rows)
         # Other integers are token ids or categories, between which distance means nothing.
         if inputs is None or not (inputs.is_floating_point() or inputs.dtype == torch.uint8):
             return None
@@ -32,7 +33,7 @@ def map_view(evaluation: Evaluation) -> View | None:
     if len({part.shape[1] for part in parts}) > 1 or (width := parts[0].shape[1]) < 2:
         return None
     places = torch.cat(parts) if width == 2 else _principal_plane(torch.cat(parts))
-    names = list(evaluation.panel.rule.atlas.charts)
+    names = list(outcome.panel.rule.atlas.charts)
     charts = [names[chart] for chart in answerers[sample].tolist()]
     runs = [run for run, _ in Counter(map(run_of, charts)).most_common()]
     rank = {run: place for place, run in enumerate(runs)}
@@ -44,7 +45,7 @@ def map_view(evaluation: Evaluation) -> View | None:
             "chart": chart,
             "run": run_of(chart) if rank[run_of(chart)] < COLOURS else "(others)",
             "answer": str(vote.classes[int(vote.prediction[row])]),
-            "wrong": evaluation.labels is not None and bool(vote.prediction[row] != evaluation.labels[row]),
+            "wrong": outcome.labels is not None and bool(vote.prediction[row] != outcome.labels[row]),
         }
         for row, (x, y), chart in zip(sample.tolist(), places.tolist(), charts, strict=True)
     ]

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.report.evaluation import SPEAKERS, Evaluation, Panel
+from logifold.report.outcome import SPEAKERS, Outcome, Panel
 from logifold.report.views.images import heat_png
 from logifold.report.views.survey import Survey, varied_first
-from logifold.report.views.view import Cell, Column, Grid, Row, Table, View, count, some
+from logifold.report.views.view import Cell, Column, Grid, Row, Table, View
+from logifold.report.words import count, method_name, some
 from logifold.voting.glued.trust import at_most
 from logifold.voting.outputs import CHUNK_VALUES
-from logifold.voting.refined.rule import Refined
 from logifold.voting.refined.tree import target_tree
 from logifold.voting.targets import Atlas
 
@@ -55,25 +55,25 @@ def atlas_view(atlas: Atlas, survey: Survey) -> View:
         )
     legend = {"blue": "names the class", "amber": "names a thick target that holds it"}
     grid = Grid(
-        "Chart",
-        [names[chart] for chart in charts],
-        [str(atlas.classes[position]) for position in classes],
-        cells,
-        legend if survey.thick.any() else {},
-        None if whole else heat_png(survey.recall**2, survey.thick),
+        corner="Chart",
+        row_names=[names[chart] for chart in charts],
+        column_names=[str(atlas.classes[position]) for position in classes],
+        cells=cells,
+        legend=legend if survey.thick.any() else {},
+        overview=None if whole else heat_png(survey.recall**2, survey.thick),
     )
     return View("The atlas", note, rows, grid)
 
 
 def tree_view(panel: Panel, survey: Survey) -> View | None:
     """Flat targets by inclusion, with the share of the validation rows that enters each."""
-    evidence, refined = panel.evidence, panel.rules.get("refined")
+    evidence, rule = panel.evidence, panel.levelled
     classes, note = evidence.atlas.classes, "Each node is a set of classes that some charts know. "
-    if isinstance(refined, Refined):
-        sample = at_most(evidence, max(CHUNK_VALUES // refined.values_per_row(), 400))
-        tree, shares = refined.tree, refined.by_level(sample.logits).entered.tolist()
+    if rule is not None:
+        sample = at_most(evidence, max(CHUNK_VALUES // rule.values_per_row(), 400))
+        tree, shares = rule.tree, rule.by_level(sample.logits).entered.tolist()
         walked = count(len(sample.labels), "validation row")
-        note += f"The bar is the share of {walked} that the refined vote leads into it."
+        note += f"The bar is the share of {walked} that the {method_name(rule.name)} leads into it."
     else:
         try:
             tree = target_tree(
@@ -102,10 +102,10 @@ def tree_view(panel: Panel, survey: Survey) -> View | None:
     return View("The target tree", note, rows, Table(columns, shown=10))
 
 
-def contributions_view(evaluation: Evaluation, survey: Survey) -> View | None:
+def contributions_view(outcome: Outcome, survey: Survey) -> View | None:
     """Each chart's weight in the vote, and what the vote gains on the rows that it answers for."""
-    columns, names = evaluation.observed.columns, list(evaluation.panel.rule.atlas.charts)
-    if (answerers := evaluation.answerers()) is None:
+    columns, names = outcome.observed.columns, list(outcome.panel.rule.atlas.charts)
+    if (answerers := outcome.answerers()) is None:
         return None
     n_rows = len(answerers)
 
@@ -113,8 +113,8 @@ def contributions_view(evaluation: Evaluation, survey: Survey) -> View | None:
         return torch.bincount(charts.flatten(), values.flatten().double(), len(names)).tolist()
 
     weight = total(columns["speaker/chart"], columns["speaker/weight"])
-    together, alone = evaluation.vote.prediction, evaluation.predictions["best_chart"]
-    gain = total(answerers, evaluation.is_right(together).int() - evaluation.is_right(alone).int())
+    together, alone = outcome.vote.prediction, outcome.predictions["best_chart"]
+    gain = total(answerers, outcome.is_right(together).int() - outcome.is_right(alone).int())
     leads = total(answerers, torch.ones(n_rows))
     rows: list[Row] = [
         {

@@ -3,23 +3,24 @@
 import torch
 from torch import Tensor
 
-from logifold.report.evaluation import Evaluation
+from logifold.report.outcome import Outcome
 from logifold.report.views.images import thumbnails
-from logifold.report.views.view import Cell, Gallery, Grid, Row, View, count, percent, some
+from logifold.report.views.view import Cell, Gallery, Grid, Row, View
+from logifold.report.words import count, percent, some
 
 MOST_CLASSES = 32
 MOST_PAIRS = 2000
 CARDS, REASONS = 12, 3
 
 
-def confusion_view(evaluation: Evaluation) -> View:
+def confusion_view(outcome: Outcome) -> View:
     """Labels against accepted answers. Rows that were not accepted have a column of their own."""
-    assert evaluation.labels is not None
-    vote, names = evaluation.vote, [str(name) for name in evaluation.vote.classes]
+    assert outcome.labels is not None
+    vote, names = outcome.vote, [str(name) for name in outcome.vote.classes]
     abstained, other = len(names), len(names) + 1
     answers = vote.prediction.masked_fill(~vote.accepted, abstained)
     # Counted by pair, since the whole matrix of many classes would be large and nearly empty.
-    codes, sizes = (evaluation.labels * other + answers).unique(return_counts=True)
+    codes, sizes = (outcome.labels * other + answers).unique(return_counts=True)
     order = sizes.argsort(descending=True, stable=True)
     pairs = {divmod(code, other): size for code, size in torch.stack([codes, sizes], 1)[order].tolist()}
     rows: list[Row] = [
@@ -61,9 +62,9 @@ def confusion_view(evaluation: Evaluation) -> View:
     return View("Confusion", note, rows, grid)
 
 
-def gallery_view(evaluation: Evaluation) -> View | None:
+def gallery_view(outcome: Outcome) -> View | None:
     """The most confident mistakes, then the least confident of the rows that were not accepted."""
-    vote, labels = evaluation.vote, evaluation.labels
+    vote, labels = outcome.vote, outcome.labels
     order = vote.confidence.argsort(descending=True, stable=True)
     wrong = order[:0] if labels is None else order[((vote.prediction != labels) & vote.accepted)[order]]
     unsure = order[~vote.accepted[order]].flip(0)
@@ -73,17 +74,17 @@ def gallery_view(evaluation: Evaluation) -> View | None:
     unsure = unsure[: CARDS - len(wrong)]
     if not len(chosen := torch.cat([wrong, unsure])):
         return None
-    images = thumbnails(evaluation.read_inputs(chosen)) if evaluation.read_inputs else None
+    images = thumbnails(outcome.read_inputs(chosen)) if outcome.read_inputs else None
     rows: list[Row] = [
         {
             "row": row,
-            "id": None if evaluation.ids is None else evaluation.ids[row],
+            "id": None if outcome.ids is None else outcome.ids[row],
             **({"image": images[place]} if images else {}),
             "label": None if labels is None else str(vote.classes[int(labels[row])]),
             "answer": str(vote.classes[int(vote.prediction[row])]),
             "confidence": float(vote.confidence[row]),
             "accepted": bool(vote.accepted[row]),
-            "reasons": "\n".join(_reasons(evaluation, row)),
+            "reasons": "\n".join(_reasons(outcome, row)),
         }
         for place, row in enumerate(chosen.tolist())
     ]
@@ -91,13 +92,13 @@ def gallery_view(evaluation: Evaluation) -> View | None:
         len(unsure)
     )
     note = f"{', then '.join(parts).capitalize()}."
-    if "speaker/chart" in evaluation.observed.columns:
+    if "speaker/chart" in outcome.observed.columns:
         note += " Under each are the charts that weighed most, what they said and how certain they were."
     return View("Inputs to look at", note, rows, Gallery())
 
 
-def _reasons(evaluation: Evaluation, row: int) -> list[str]:
-    atlas, columns = evaluation.panel.rule.atlas, evaluation.observed.columns
+def _reasons(outcome: Outcome, row: int) -> list[str]:
+    atlas, columns = outcome.panel.rule.atlas, outcome.observed.columns
     if "speaker/chart" not in columns:
         return []
     names, reasons = list(atlas.charts), list[str]()

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from logifold.report.evaluation import Evaluation
-from logifold.report.views.comparison import method_name
-from logifold.report.views.view import Column, Mark, Plot, Row, Table, View, count, percent
+from logifold.report.outcome import Outcome
+from logifold.report.views.view import Column, Mark, Plot, Row, Table, View
+from logifold.report.words import count, method_name, percent
 from logifold.voting.scores import accuracy_interval, calibration_error, risk_coverage
 
 CURVE_POINTS = 50
@@ -17,27 +17,27 @@ FEWEST_IN_BIN = 5
 MOST_CLASSES = 200
 
 
-def _contenders(evaluation: Evaluation) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _contenders(outcome: Outcome) -> Iterator[tuple[str, Tensor, Tensor]]:
     """The vote, then the best charts: a name, (rows,) confidences and the (rows,) mask of right answers."""
-    vote, columns = evaluation.vote, evaluation.observed.columns
-    own = method_name(evaluation.panel.rule.name)
-    yield own, vote.confidence, evaluation.is_right(vote.prediction)
-    for place, name in enumerate(evaluation.panel.leaders):
-        right = evaluation.is_right(columns["leader/prediction"][:, place])
+    vote, columns = outcome.vote, outcome.observed.columns
+    own = method_name(outcome.panel.rule.name)
+    yield own, vote.confidence, outcome.is_right(vote.prediction)
+    for place, name in enumerate(outcome.panel.leaders):
+        right = outcome.is_right(columns["leader/prediction"][:, place])
         yield f"{name} (chart)" if name == own else name, columns["leader/confidence"][:, place], right
 
 
-def coverage_view(evaluation: Evaluation) -> View:
+def coverage_view(outcome: Outcome) -> View:
     """Accuracy among the accepted rows, as more are accepted from the most confident down."""
-    sizes = (torch.arange(1, CURVE_POINTS + 1) * len(evaluation.vote) // CURVE_POINTS).clamp(min=1).unique()
+    sizes = (torch.arange(1, CURVE_POINTS + 1) * len(outcome.vote) // CURVE_POINTS).clamp(min=1).unique()
     rows: list[Row] = []
-    for name, confidence, right in _contenders(evaluation):
+    for name, confidence, right in _contenders(outcome):
         shares, risks = (values[sizes - 1].tolist() for values in risk_coverage(confidence, right))
         rows += [
             {"method": name, "coverage": share, "accuracy": 1 - risk}
             for share, risk in zip(shares, risks, strict=True)
         ]
-    marks, rule, scalars = [], evaluation.panel.rule, evaluation.scalars()
+    marks, rule, scalars = [], outcome.panel.rule, outcome.scalars()
     if rule.accuracy is not None:
         word = "promised" if rule.summary().get("promise", {}).get("certified") else "wanted"
         marks.append(Mark(f"{word}: {100 * rule.accuracy:.10g}%", None, rule.accuracy))
@@ -47,14 +47,22 @@ def coverage_view(evaluation: Evaluation) -> View:
     note = (
         "The vote and its best charts, each answering only the rows that it is surest of. Higher is better."
     )
-    plot = Plot("curve", "coverage", "accuracy", "method", "Rows answered", "Accuracy among them", marks)
+    plot = Plot(
+        "curve",
+        "coverage",
+        "accuracy",
+        by="method",
+        x_label="Rows answered",
+        y_label="Accuracy among them",
+        marks=marks,
+    )
     return View("Accuracy against coverage", note, rows, plot)
 
 
-def reliability_view(evaluation: Evaluation) -> View:
+def reliability_view(outcome: Outcome) -> View:
     """Accuracy in each band of confidence, for the vote and its best chart."""
     rows, errors = list[Row](), []
-    for name, confidence, right in list(_contenders(evaluation))[:2]:
+    for name, confidence, right in list(_contenders(outcome))[:2]:
         errors.append(calibration_error(confidence, right, BINS))
         bands = (confidence.double() * BINS).long().clamp(0, BINS - 1)
         sizes = bands.bincount()
@@ -71,14 +79,16 @@ def reliability_view(evaluation: Evaluation) -> View:
         f"{100 * errors[0]:.1f} points for the vote and {100 * errors[1]:.1f} for the best chart. "
         "Whiskers are 95% intervals."
     )
-    plot = Plot("reliability", "confidence", "accuracy", "method", "Confidence", "Accuracy")
+    plot = Plot(
+        "reliability", "confidence", "accuracy", by="method", x_label="Confidence", y_label="Accuracy"
+    )
     return View("Reliability", note, rows, plot)
 
 
-def answers_view(evaluation: Evaluation, validation: Evaluation) -> View:
+def answers_view(outcome: Outcome, validation: Outcome) -> View:
     """What was answered on rows without labels, beside the validation rows, so that a shift shows."""
-    vote, n_classes = evaluation.vote, len(evaluation.vote.classes)
-    sizes, usual = (each.vote.prediction.bincount(minlength=n_classes) for each in (evaluation, validation))
+    vote, n_classes = outcome.vote, len(outcome.vote.classes)
+    sizes, usual = (each.vote.prediction.bincount(minlength=n_classes) for each in (outcome, validation))
     confidence = torch.zeros(n_classes).double().index_add_(0, vote.prediction, vote.confidence.double())
     rows: list[Row] = [
         {
@@ -95,7 +105,7 @@ def answers_view(evaluation: Evaluation, validation: Evaluation) -> View:
         Column("validation_share", "Validation share", "share"),
         Column("confidence", "Confidence", "share"),
     ]
-    here, there = (percent(float(each.vote.confidence.mean()), 1) for each in (evaluation, validation))
+    here, there = (percent(float(each.vote.confidence.mean()), 1) for each in (outcome, validation))
     note = (
         f"The mean confidence on these {count(len(vote), 'row')} is {here}, against {there} on validation. A "
         "large change in it or in the shares suggests that these inputs differ from the validation set."

@@ -3,50 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from logifold.report.html.page import render
+from logifold.report.html.scale import Scale
+
 Row = dict[str, Any]
-
-METHODS = {
-    "glued": "glued vote",
-    "refined": "refined vote",
-    "best_chart": "best chart",
-    "average": "average of all charts",
-    "complete_average": "average of complete charts",
-    "majority": "majority of complete charts",
-}
-
-
-def percent(fraction: float | None, places: int = 2) -> str:
-    """A fraction for a table."""
-    return "-" if fraction is None else f"{100 * fraction:.{places}f}%"
-
-
-def points(difference: float) -> str:
-    """A difference of two fractions, in percentage points with its sign.
-
-    >>> points(0.0123), points(-0.00001)
-    ('+1.23', '0.00')
-    """
-    return f"{100 * difference:+.2f}".replace("-", "\N{MINUS SIGN}") if abs(difference) >= 5e-5 else "0.00"
-
-
-def count(number: int, noun: str) -> str:
-    """A number of things.
-
-    >>> count(1, "class"), count(1000, "class"), count(2, "chart")
-    ('1 class', '1,000 classes', '2 charts')
-    """
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
-
-
-def some(names: list[Any], most: int = 6) -> str:
-    """A list in words, cut short if it is long.
-
-    >>> some(["a", "b", "c", "d"], 2)
-    'a, b and 2 more'
-    """
-    if len(names) <= most + 1:
-        return ", ".join(map(str, names))
-    return f"{', '.join(map(str, names[:most]))} and {len(names) - most:,} more"
 
 
 @dataclass(frozen=True)
@@ -78,6 +38,11 @@ class Table:
     shown: int = 12
     stress: int | None = None
     footer: dict[str, float] = field(default_factory=dict)
+    template, wide = "table.jinja", False
+
+    def longest_bars(self, rows: list[Row]) -> dict[str, float]:
+        """The largest value in each column of bars, by its key."""
+        return {bar.key: max(row[bar.key] for row in rows) for bar in self.columns if bar.kind == "bar"}
 
 
 @dataclass(frozen=True)
@@ -106,6 +71,24 @@ class Plot:
     x_label: str = ""
     y_label: str = ""
     marks: list[Mark] = field(default_factory=list)
+    template, wide = "plot.jinja", False
+
+    def scales(self, rows: list[Row]) -> tuple[Scale, Scale]:
+        """The axes across and up."""
+        xs, ys = (
+            [row[self.x] for row in rows],
+            [row[self.y] for row in rows] + [mark.y for mark in self.marks],
+        )
+        if self.kind == "map":
+            margins = [(values, 0.04 * (max(values) - min(values)) or 1) for values in (xs, ys)]
+            x, y = (Scale(min(values) - margin, max(values) + margin, []) for values, margin in margins)
+            return x, y
+        if self.kind == "reliability":
+            return Scale.around(0, 1, 0.2), Scale.around(0, 1, 0.2)
+        x = Scale.around(0, 1, 0.2)
+        if self.kind == "steps":
+            x = Scale(0, max(xs), [tick for tick in Scale.around(0, max(xs), 1).ticks if tick <= max(xs)])
+        return x, Scale.around(min(ys), max(ys), 0.001, ceiling=1)
 
 
 @dataclass(frozen=True)
@@ -133,11 +116,24 @@ class Grid:
     cells: list[list[Cell | None]]
     legend: dict[str, str]
     overview: bytes | None = None
+    template = "grid.jinja"
+
+    @property
+    def scrolls(self) -> bool:
+        """Whether it has too many columns for half of a wide page, or for a phone."""
+        return len(self.column_names) > 11
+
+    @property
+    def wide(self) -> bool:
+        """Whether it takes the page's whole width. A tall one would leave its neighbour mostly empty."""
+        return self.scrolls or len(self.row_names) > 20
 
 
 @dataclass(frozen=True)
 class Gallery:
     """A card for each row, with its ``image`` if it has one."""
+
+    template, wide = "gallery.jinja", True
 
 
 @dataclass(frozen=True)
@@ -155,6 +151,4 @@ class View:
     picture: Table | Plot | Grid | Gallery = field(repr=False)
 
     def _repr_html_(self) -> str:
-        from logifold.report.html.page import card, styled
-
-        return styled(card(self))
+        return render("view", view=self)

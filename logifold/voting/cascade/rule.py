@@ -1,6 +1,5 @@
 """A rule that asks a few charts in turn, each only about the inputs that are still in doubt."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,52 +10,40 @@ from logifold.voting.cascade.stage import Stage, doubt, group_masses, read, revi
 from logifold.voting.domains import answers
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits, asker, count_rows
-from logifold.voting.promise.certificate import Promise, certify_vote
-from logifold.voting.promise.conformal import class_sets, safe_targets, thick_targets
-from logifold.voting.rule import Ask, Rule
+from logifold.voting.promise.rule import CertifiedRule
+from logifold.voting.rule import Ask
 from logifold.voting.targets import owners
 from logifold.voting.vote import Reasons, Vote
 
 
-class Cascade(Rule):
+class Cascade(CertifiedRule):
     """The rule of a compressed committee. Its stages are given, so fitting only certifies a promise.
 
     Args:
         stages: In the order of asking. They must have been chosen without the calibration rows.
         confidence: How sure a promise of accuracy must be.
         coverage: How often `Vote.class_set` must hold the label.
-
-    Attributes:
-        promise: What was certified, if an accuracy was asked for.
     """
 
     name = "cascade"
     groups: Tensor  # (stages, classes)
-    thick: Tensor  # (thick targets, classes)
 
     def __init__(self, stages: Sequence[Stage], confidence: float = 0.95, coverage: float = 0.95) -> None:
-        super().__init__()
-        self.stages, self.confidence, self.coverage = tuple(stages), confidence, coverage
-        self.promise: Promise | None = None
+        super().__init__(confidence, coverage)
+        self.stages = tuple(stages)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "thick" in self._buffers:  # Its name in older pickles.
+            self._buffers["_thick"] = self._buffers.pop("thick")
 
     def learn(self, evidence: Evidence) -> None:
         charts = [self.atlas.charts[stage.chart] for stage in self.stages]
         groups = [owners(targets, len(self.atlas.classes)) % (len(targets) + 1) for targets in charts]
         self.register_buffer("groups", torch.stack(groups))
-        self.register_buffer("thick", thick_targets(self.atlas))
         self.to(evidence.labels.device)
-        self.promise = None
-        if self.accuracy is not None:
-            evidence = evidence.distinct()
-            self.promise, self._cutoffs = certify_vote(
-                self.vote(evidence.logits).probabilities,
-                evidence,
-                self.accuracy,
-                self.confidence,
-                self.coverage,
-            )
-            if not self.promise.certified:
-                warnings.warn(self.promise.message, stacklevel=3)
+        distinct = evidence if self.accuracy is None else evidence.distinct()
+        self.certify(lambda logits: self.vote(logits).probabilities, distinct)
 
     def forward(self, logits: Logits) -> Vote:
         return self.vote_lazily(asker(logits, self.device), count_rows(logits))
@@ -66,17 +53,7 @@ class Cascade(Rule):
         probabilities = self._uniform(n_rows)
         for _ in self._revisions(ask, probabilities):
             pass
-        probabilities = probabilities.T.contiguous()
-        confidence, prediction = probabilities.max(1)
-        vote = Vote(prediction, confidence.clamp_(max=1), confidence >= 0, probabilities, self.atlas.classes)
-        if self.promise is not None:
-            vote.accepted = self.promise.accepts(confidence)
-            cutoffs = torch.full_like(confidence, self._cutoffs[0]).masked_fill_(
-                vote.accepted, self._cutoffs[1]
-            )
-            vote.class_set = class_sets(probabilities, cutoffs)
-            vote.safe_target = safe_targets(vote.class_set, self.thick)
-        return vote
+        return self.decide(probabilities.T.contiguous())
 
     @torch.no_grad()
     def reasons(self, logits: Logits) -> Reasons:
@@ -89,11 +66,6 @@ class Cascade(Rule):
         heard = [answers(logits[name].to(self.device)) for name in names]
         said, certainty = (torch.stack(columns, dim=1) for columns in zip(*heard, strict=True))
         return Reasons(self.atlas, said, certainty.float(), moved / moved.sum(1, keepdim=True))
-
-    def summary(self) -> dict[str, Any]:
-        if self.promise is None:
-            return {}
-        return {"promise": {**self.promise.summary(), "set_coverage": self.coverage}}
 
     def _uniform(self, n_rows: int) -> Tensor:
         n_classes = len(self.atlas.classes)

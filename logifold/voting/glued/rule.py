@@ -1,22 +1,20 @@
 """The glued vote: a fuzzy logifold whose weights are learned. docs/rules.md gives the formula."""
 
-import json
-import warnings
-from dataclasses import asdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from logifold.voting.baselines import average
+from logifold.voting.cascade import Cascade
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued import correction
 from logifold.voting.glued.scarce import find_advocates, scarce_classes
 from logifold.voting.glued.terms import LONG_ROW, Reading
 from logifold.voting.glued.trust import at_most, fit_trust
 from logifold.voting.outputs import LazyLogits, Logits, count_rows
-from logifold.voting.promise.certificate import Promise, certify_vote, check_level
-from logifold.voting.promise.conformal import class_sets, safe_targets, thick_targets
+from logifold.voting.promise.rule import CertifiedRule
 from logifold.voting.rule import Ask, Rule
 from logifold.voting.targets import Targets, owners
 from logifold.voting.vote import Reasons, Vote
@@ -29,7 +27,7 @@ CORRECTION_VALUES = 2**25
 BLOCK_VALUES = 2**16
 
 
-class Glued(Rule):
+class Glued(CertifiedRule, rival=True):
     """Trusts each chart by its certainty on the input, and glues the charts along the classes they share.
 
     It takes any mix of partial and coarse charts and gives calibrated probabilities. Without a wanted
@@ -42,7 +40,6 @@ class Glued(Rule):
 
     Attributes:
         voters: The charts with any weight, or with a say on a silenced class. No other chart is read.
-        promise: What was certified, if an accuracy was asked for.
     """
 
     name = "glued"
@@ -54,12 +51,8 @@ class Glued(Rule):
     correction: Tensor  # (classes, the voters' outputs), or (classes, 0) without one
     silenced: Tensor  # (classes,) mask, see `find_advocates`
     advocates: Tensor  # (charts,) mask
-    certificate: Tensor  # JSON, since casting the module to half precision must not move a threshold
-
-    def __init__(self, confidence: float = 0.95, coverage: float = 0.95) -> None:
-        super().__init__()
-        self.confidence = check_level(confidence, "confidence")
-        self.coverage = check_level(coverage, "coverage")
+    # A rule that was pickled before classes could be silenced has none.
+    _advocates: Sequence[str] = ()
 
     def signature(self) -> dict[str, Any]:
         return {"algorithm": ALGORITHM, "confidence": self.confidence, "coverage": self.coverage}
@@ -79,9 +72,11 @@ class Glued(Rule):
         self.register_buffer("advocates", torch.tensor([name in advocates for name in names]))
         self._arrange()
         self._correct(fitting)
-        certificate = {} if self.accuracy is None else self._certify(evidence, self.accuracy)
-        self.register_buffer("certificate", torch.tensor(list(json.dumps(certificate).encode())).byte())
-        self.to(evidence.labels.device)
+        self.certify(self._probabilities, evidence)
+
+    def compressed(self, stages: Sequence[Any]) -> Rule | None:
+        # The stages imitate this very rule, and know nothing of what a subclass has changed.
+        return Cascade(stages, self.confidence, self.coverage) if type(self) is Glued else None
 
     def _correct(self, evidence: Evidence) -> None:
         n_classes, n_outputs = len(self.atlas.classes), self.values_per_row() - len(self.atlas.classes)
@@ -104,20 +99,9 @@ class Glued(Rule):
             self.correction, self.bias = fitted[0], self.bias + fitted[1]
             self._arrange()
 
-    def _certify(self, evidence: Evidence, accuracy: float) -> dict[str, Any]:
-        probabilities = self._probabilities(evidence.logits)
-        promise, cutoffs = certify_vote(probabilities, evidence, accuracy, self.confidence, self.coverage)
-        return {"promise": asdict(promise), "cutoffs": cutoffs}
-
     def prepare(self) -> None:
         self._arrange()
-        certificate = json.loads(bytes(self.certificate.tolist()))
-        self.promise = Promise(**certificate["promise"]) if certificate else None
-        if self.promise is not None:
-            self._cutoffs = certificate["cutoffs"]
-            self._derive("_thick", thick_targets(self.atlas))
-            if not self.promise.certified:
-                warnings.warn(self.promise.message, stacklevel=3)
+        super().prepare()
 
     def _arrange(self) -> None:
         """Lay the buffers out for `_scores`."""
@@ -197,15 +181,7 @@ class Glued(Rule):
         return sum(len(self.atlas.charts[name]) for name in self.voters) + len(self.atlas.classes)
 
     def forward(self, logits: Logits) -> Vote:
-        probabilities = self._probabilities(logits)
-        confidence, prediction = probabilities.max(1)
-        if self.promise is None:
-            return Vote(prediction, confidence, torch.ones_like(prediction, dtype=torch.bool), probabilities)
-        accepted = self.promise.accepts(confidence)
-        cutoffs = torch.full_like(confidence, self._cutoffs[0]).masked_fill_(accepted, self._cutoffs[1])
-        sets = class_sets(probabilities, cutoffs)
-        safe = safe_targets(sets, self.get_buffer("_thick"))
-        return Vote(prediction, confidence, accepted, probabilities, class_set=sets, safe_target=safe)
+        return self.decide(self._probabilities(logits))
 
     def vote_lazily(self, ask: Ask, n_rows: int) -> Vote:
         rows = torch.arange(n_rows, device=self.device)
@@ -234,8 +210,3 @@ class Glued(Rule):
         weights = torch.stack(weight, dim=1)
         shares = weights / weights.sum(1, keepdim=True)
         return Reasons(self.atlas, torch.stack(said, dim=1), torch.stack(certainty, dim=1).float(), shares)
-
-    def summary(self) -> dict[str, Any]:
-        if self.promise is None:
-            return {}
-        return {"promise": {**self.promise.summary(), "set_coverage": self.coverage}}

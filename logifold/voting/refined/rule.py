@@ -47,7 +47,7 @@ def _among(heard: Heard, some: Tensor, name: str, rows: Tensor) -> tuple[Tensor,
     return heard.recall(name, some[rows])
 
 
-class Refined(Rule):
+class Refined(Rule, rival=True):
     """The refined vote of Jung and Lau. It needs at least one full chart.
 
     Without a wanted accuracy it answers by validation history. With one, it answers from the last step at

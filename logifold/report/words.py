@@ -1,0 +1,49 @@
+"""Methods, numbers and lists as a report words them."""
+
+from typing import Any
+
+BASELINES = {
+    "best_chart": "best chart",
+    "average": "average of all charts",
+    "complete_average": "average of complete charts",
+    "majority": "majority of complete charts",
+}
+
+
+def percent(fraction: float | None, places: int = 2) -> str:
+    """A fraction for a table."""
+    return "-" if fraction is None else f"{100 * fraction:.{places}f}%"
+
+
+def points(difference: float) -> str:
+    """A difference of two fractions, in percentage points with its sign.
+
+    >>> points(0.0123), points(-0.00001)
+    ('+1.23', '0.00')
+    """
+    return f"{100 * difference:+.2f}".replace("-", "\N{MINUS SIGN}") if abs(difference) >= 5e-5 else "0.00"
+
+
+def count(number: int, noun: str) -> str:
+    """A number of things.
+
+    >>> count(1, "class"), count(1000, "class"), count(2, "chart")
+    ('1 class', '1,000 classes', '2 charts')
+    """
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def some(names: list[Any], most: int = 6) -> str:
+    """A list in words, cut short if it is long.
+
+    >>> some(["a", "b", "c", "d"], 2)
+    'a, b and 2 more'
+    """
+    if len(names) <= most + 1:
+        return ", ".join(map(str, names))
+    return f"{', '.join(map(str, names[:most]))} and {len(names) - most:,} more"
+
+
+def method_name(method: str) -> str:
+    """A baseline or a rule in words."""
+    return BASELINES.get(method, f"{method} vote")
