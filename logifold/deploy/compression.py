@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from logifold.deploy.costs import measure_costs, total_cost
 from logifold.errors import LogifoldError, listing
@@ -110,11 +111,7 @@ def compress(
     if (inputs is None) == (costs is None):
         raise LogifoldError("Give either a batch of `inputs` to time the members on, or their `costs`.")
     if costs is None:
-        if (
-            isinstance(inputs, torch.utils.data.DataLoader)
-            or not tensors_in(inputs)
-            or not count_inputs(inputs)
-        ):
+        if isinstance(inputs, DataLoader) or not tensors_in(inputs) or not count_inputs(inputs):
             raise LogifoldError("`inputs` must be one batch of raw inputs, as `LogifoldModule` is called on.")
         networks = Networks(society, build)
         networks.to(_device(device))
@@ -130,18 +127,17 @@ def compress(
     def describe(option: Option) -> Choice:
         vote = Cascade(option.stages).fit(sample.charts(option.order)).vote(sample.logits)
         shares = dict(zip(option.order, option.shares, strict=True))
-        return Choice(
-            shares, option.cost, max(option.loss, 0.0), _accuracy(vote.probabilities, sample.labels)
-        )
+        accuracy = _accuracy(vote.probabilities, sample.labels)
+        return Choice(shares, milliseconds=option.cost, loss=max(option.loss, 0.0), accuracy=accuracy)
 
     result = Compression(
-        name,
-        describe(chosen),
-        [describe(option) for option in _thin(options, chosen)],
-        total_cost(measured, batch),
-        _accuracy(teacher, sample.labels),
-        len(measured),
-        len(sample.labels),
+        name=name,
+        chosen=describe(chosen),
+        choices=[describe(option) for option in _thin(options, chosen)],
+        milliseconds=total_cost(measured, batch),
+        accuracy=_accuracy(teacher, sample.labels),
+        n_members=len(measured),
+        n_rows=len(sample.labels),
     )
     save_cascade(society, name, chosen.stages)
     return result

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,23 +17,12 @@ from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits, chunks, count_rows
 from logifold.voting.promise.certificate import disproves
 from logifold.voting.promise.copies import TOLERATED, row_keys, shared_rows
-from logifold.voting.refined.rule import Levels
-from logifold.voting.refined.tree import Node
 from logifold.voting.rule import Rule
 from logifold.voting.rules import RIVALS
 from logifold.voting.vote import Vote
 
 #: How many of the best charts are followed row by row, and how many of each row's weightiest.
 LEADERS, SPEAKERS = 3, 8
-
-
-@runtime_checkable
-class Levelled(Protocol):
-    """A rule that walks a target tree at each of the paper's levels, which a report then shows."""
-
-    tree: list[Node]
-
-    def by_level(self, logits: Logits) -> Levels: ...
 
 
 def fit_rivals(rule: Rule, fit: Callable[[str], Rule]) -> list[Rule]:
@@ -86,8 +75,8 @@ class Panel:
 
     @property
     def levelled(self) -> Any:
-        """The rule that gives the paper's table, or ``None``."""
-        return next((rule for rule in reversed(self.rules.values()) if isinstance(rule, Levelled)), None)
+        """The rule that gives the paper's table, if one has ``by_level`` and a ``tree`` as `Refined` does."""
+        return next((rule for rule in reversed(self.rules.values()) if hasattr(rule, "by_level")), None)
 
     def to(self, device: torch.device | str) -> "Panel":
         """Move the rules."""
@@ -235,10 +224,8 @@ class Outcome:
         """The rule's promise, if it has one, and whether these labels have ``disproved`` it."""
         if not (promise := self.panel.rule.summary().get("promise")):
             return None
-        if self.labels is None or not promise.get("certified"):
-            return {**promise, "disproved": False}
-        right = self.is_right(self.vote.prediction)[self.vote.accepted]
-        if not disproves(right, promise["accuracy"]):
+        right = None if self.labels is None else self.is_right(self.vote.prediction)[self.vote.accepted]
+        if right is None or not promise.get("certified") or not disproves(right, promise["accuracy"]):
             return {**promise, "disproved": False}
         message = (
             f"The promise does not hold on these rows: {share(right):.2%} of the {len(right):,} accepted "

@@ -77,9 +77,7 @@ class FuzzyDomain:
 
     def uncertain_weights(self) -> Tensor:
         """The weight of a ballot for each target when the chart is not certain. Shape (targets,)."""
-        return torch.where(self.precision[0].isnan(), self.accuracy[0], self.precision[0]).clamp(
-            min=MIN_WEIGHT
-        )
+        return self.precision[0].where(~self.precision[0].isnan(), self.accuracy[0]).clamp(min=MIN_WEIGHT)
 
     def at_levels(self, levels: Tensor) -> tuple[Tensor, Tensor]:
         """The cutoff that makes an answer certain, and its weight then, each (levels, targets).

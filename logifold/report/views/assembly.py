@@ -45,7 +45,7 @@ def make_views(outcome: Outcome) -> dict[str, View]:
         "answers": answers_view(outcome, labelled) if labelled is not outcome else None,
         **scored,
         "atlas": atlas_view(panel.evidence.atlas, survey),
-        "tree": tree_view(panel, survey),
+        "tree": tree_view(panel, survey.accuracy),
         "map": map_view(outcome),
         "growth": growth_view(family, voters),
         "lineage": None if society is None else lineage_view(society.members, accuracy, voters),

@@ -41,14 +41,10 @@ def atlas_view(atlas: Atlas, survey: Survey) -> View:
         "How often each chart is right on each class, in percent of its validation rows. An empty cell is a "
         "class that the chart does not know, or one with no row."
     )
-    whole = len(charts) == len(names) and len(classes) == len(atlas.classes)
-    if not whole:
-        listed = (
-            "every chart" if len(charts) == len(names) else f"the best {len(charts)} charts, of all kinds"
-        )
-        headed = (
-            "every class" if len(classes) == len(atlas.classes) else f"the {len(classes)} hardest classes"
-        )
+    all_charts, all_classes = len(charts) == len(names), len(classes) == len(atlas.classes)
+    if not (whole := all_charts and all_classes):
+        listed = "every chart" if all_charts else f"the best {len(charts)} charts, of all kinds"
+        headed = "every class" if all_classes else f"the {len(classes)} hardest classes"
         note += (
             f" The picture has all {count(len(names), 'chart')}, top to bottom, and all "
             f"{count(len(atlas.classes), 'class')}. The table has {listed}, and {headed}."
@@ -65,7 +61,7 @@ def atlas_view(atlas: Atlas, survey: Survey) -> View:
     return View("The atlas", note, rows, grid)
 
 
-def tree_view(panel: Panel, survey: Survey) -> View | None:
+def tree_view(panel: Panel, accuracy: dict[str, float]) -> View | None:
     """Flat targets by inclusion, with the share of the validation rows that enters each."""
     evidence, rule = panel.evidence, panel.levelled
     classes, note = evidence.atlas.classes, "Each node is a set of classes that some charts know. "
@@ -76,9 +72,7 @@ def tree_view(panel: Panel, survey: Survey) -> View | None:
         note += f"The bar is the share of {walked} that the {method_name(rule.name)} leads into it."
     else:
         try:
-            tree = target_tree(
-                evidence.atlas, sorted(survey.accuracy, key=lambda name: -survey.accuracy[name])
-            )
+            tree = target_tree(evidence.atlas, sorted(accuracy, key=lambda name: -accuracy[name]))
         except LogifoldError:
             return None
         sizes = evidence.labels.cpu().bincount(minlength=len(classes))
@@ -86,15 +80,10 @@ def tree_view(panel: Panel, survey: Survey) -> View | None:
         note += "No chart is full, so the bar is the share of the validation rows whose label lies in it."
     rows: list[Row] = []
     for node, share in zip(tree[:MOST_ROWS], shares, strict=False):
-        charts = [name for page in node.pages for name in page]
-        named = (
-            some([classes[position] for position in node.classes])
-            if node.depth
-            else f"all {len(classes):,} classes"
-        )
-        rows.append(
-            {"depth": node.depth, "classes": named, "charts": some(charts, 2) or "no chart", "share": share}
-        )
+        charts = some([name for page in node.pages for name in page], 2) or "no chart"
+        inside = [classes[position] for position in node.classes]
+        named = some(inside) if node.depth else f"all {len(classes):,} classes"
+        rows.append({"depth": node.depth, "classes": named, "charts": charts, "share": share})
     columns = [
         Column("classes", "Flat target and its charts", remark="charts"),
         Column("share", "Rows", "bar"),

@@ -88,10 +88,8 @@ def gallery_view(outcome: Outcome) -> View | None:
         }
         for place, row in enumerate(chosen.tolist())
     ]
-    parts = ["the most confident mistakes"] * bool(len(wrong)) + ["the least confident answers"] * bool(
-        len(unsure)
-    )
-    note = f"{', then '.join(parts).capitalize()}."
+    parts = {"the most confident mistakes": wrong, "the least confident answers": unsure}
+    note = ", then ".join(words for words, part in parts.items() if len(part)).capitalize() + "."
     if "speaker/chart" in outcome.observed.columns:
         note += " Under each are the charts that weighed most, what they said and how certain they were."
     return View("Inputs to look at", note, rows, Gallery())

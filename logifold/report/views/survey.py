@@ -34,9 +34,8 @@ class Survey:
         recall, thick, accuracy = [], [], {}
         for name, targets in evidence.atlas.charts.items():
             owner = owners(targets, n_classes)
-            right = labels[evidence.logits[name].argmax(1).cpu() == owner[labels]].bincount(
-                minlength=n_classes
-            )
+            said = evidence.logits[name].argmax(1).cpu()
+            right = labels[said == owner[labels]].bincount(minlength=n_classes)
             recall.append(torch.where(owner >= 0, right / sizes, torch.nan))
             thick.append((torch.tensor(list(map(len, targets)))[owner] > 1) & (owner >= 0))
             accuracy[name] = int(right.sum()) / max(int(sizes[owner >= 0].sum()), 1)

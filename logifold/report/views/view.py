@@ -1,10 +1,10 @@
 """A view is one table of plain values, and a description of how to draw it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from logifold.report.html.page import render
-from logifold.report.html.scale import Scale
 
 Row = dict[str, Any]
 
@@ -52,6 +52,33 @@ class Mark:
     label: str
     x: float | None
     y: float
+
+
+@dataclass(frozen=True)
+class Scale:
+    """One axis with its round ticks. Calling it gives a value's place, in percent of the frame."""
+
+    low: float
+    high: float
+    ticks: list[float]
+
+    @staticmethod
+    def around(low: float, high: float, least_step: float, ceiling: float = math.inf) -> "Scale":
+        """The tightest axis of round ticks that holds both ends.
+
+        >>> Scale.around(0.84, 0.997, 0.001, ceiling=1).ticks
+        [0.8, 0.85, 0.9, 0.95, 1.0]
+        """
+        rough = max((high - low) / 5, least_step)
+        unit = 10 ** math.floor(math.log10(rough))
+        step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough * (1 - 1e-9))
+        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        if first == last:
+            first, last = (first - 1, last) if high >= ceiling else (first, last + 1)
+        return Scale(first * step, last * step, [round(place * step, 9) for place in range(first, last + 1)])
+
+    def __call__(self, value: float) -> float:
+        return round(100 * (value - self.low) / (self.high - self.low), 2)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A society as a W&B artifact, and back."""
 
 import re
-from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from lightning.pytorch.loggers import WandbLogger

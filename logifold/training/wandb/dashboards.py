@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from logifold.report.evaluation import Evaluation
 from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from logifold.models.calling.batches import Unpack, labelled, tensors_in
+from logifold.report.evaluation import Evaluation
 from logifold.report.views.view import Grid, Plot, Row, View
-from logifold.models.calling.batches import Unpack
-from logifold.models.calling.batches import labelled
-from logifold.models.calling.batches import tensors_in
 from logifold.society.rows.loaders import planned_rows, sample_ids
 from logifold.training.ranks import each_loader
 

@@ -83,7 +83,6 @@ class Cascade(CertifiedRule):
             with torch.autocast(self.device.type, enabled=False):
                 before, masses = probabilities[:, rows], masses[:, rows]
                 table = terms(masses, read(logits), self.atlas.is_full(stage.chart))
-                probabilities[:, rows] = after = revise(
-                    before, masses, group, table, table.new_tensor(stage.weights)
-                )
+                weights = table.new_tensor(stage.weights)
+                probabilities[:, rows] = after = revise(before, masses, group, table, weights)
             yield stage, rows, before, after

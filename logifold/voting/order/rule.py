@@ -9,7 +9,7 @@ from torch.nn import functional
 from logifold.voting.baselines import class_probabilities, overall_accuracy
 from logifold.voting.domains import LEVELS, FuzzyDomain, answers
 from logifold.voting.evidence import Evidence
-from logifold.voting.outputs import Logits, count_rows
+from logifold.voting.outputs import Logits, asker, count_rows
 from logifold.voting.rule import Ask, Rule
 from logifold.voting.targets import flat_target
 from logifold.voting.vote import Reasons, Vote
@@ -57,7 +57,7 @@ class Order(Rule):
             self._columns[name], start = slice(start, start + len(targets)), start + len(targets)
 
     def forward(self, logits: Logits) -> Vote:
-        return self.vote_lazily(lambda name, rows: logits[name].to(self.device)[rows], count_rows(logits))
+        return self.vote_lazily(asker(logits, self.device), count_rows(logits))
 
     @torch.no_grad()
     def vote_lazily(self, ask: Ask, n_rows: int) -> Vote:
@@ -66,7 +66,7 @@ class Order(Rule):
 
     def reasons(self, logits: Logits) -> Reasons:
         """The chart that answered has all the weight."""
-        _, speaker = self._vote(lambda name, rows: logits[name].to(self.device)[rows], count_rows(logits))
+        _, speaker = self._vote(asker(logits, self.device), count_rows(logits))
         heard = [answers(logits[name].to(self.device)) for name in self.atlas.charts]
         said, certainty = (torch.stack(parts, dim=1) for parts in zip(*heard, strict=True))
         return Reasons(self.atlas, said, certainty.float(), functional.one_hot(speaker, len(heard)).float())

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logifold.errors import LogifoldError, listing
-from logifold.voting.evidence import Evidence
-from logifold.voting.promise.conformal import conformal_cutoff
+from logifold.errors import LogifoldError
 
 #: How many thresholds are tested at most.
 CANDIDATES = 200
@@ -136,26 +134,6 @@ def certify(
         if offer.certified:
             return replace(promise, offer=offer.accuracy, offer_coverage=offer.coverage)
     return promise
-
-
-def certify_vote(
-    probabilities: Tensor, evidence: Evidence, accuracy: float, confidence: float, coverage: float
-) -> tuple[Promise, list[float]]:
-    """The promise for a vote's (rows, classes) probabilities on the evidence, and its conformal cutoffs.
-
-    The rejected rows get the first cutoff to themselves: one shared with the easy rows would fail them.
-    """
-    labels, held = evidence.labels.to(probabilities.device), evidence.calibration.to(probabilities.device)
-    if evidence.trained:
-        reason = (
-            f"the validation rows were used to train {listing(sorted(evidence.trained), 3)}. Validate on "
-            "other rows, or vote without those charts."
-        )
-        return Promise(accuracy, confidence, None, int(held.sum()), 0.0, withheld=reason), [0.0, 0.0]
-    sure, predictions = probabilities.max(1)
-    promise = certify(sure[held], (predictions == labels)[held], sure[~held], accuracy, confidence)
-    truth, accepted = probabilities.gather(1, labels[:, None])[:, 0], promise.accepts(sure)
-    return promise, [conformal_cutoff(truth[held & part], coverage) for part in (~accepted, accepted)]
 
 
 def disproves(correct: Tensor, accuracy: float) -> bool:

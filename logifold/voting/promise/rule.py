@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logifold.errors import listing
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits
-from logifold.voting.promise.certificate import Promise, certify_vote, check_level
-from logifold.voting.promise.conformal import class_sets, safe_targets, thick_targets
+from logifold.voting.promise.certificate import Promise, certify, check_level
+from logifold.voting.promise.conformal import class_sets, conformal_cutoff, safe_targets, thick_targets
 from logifold.voting.rule import Rule
 from logifold.voting.vote import Vote
 
@@ -40,11 +41,22 @@ class CertifiedRule(Rule):
 
     def certify(self, probabilities: Callable[[Logits], Tensor], evidence: Evidence) -> None:
         """Test a function of (rows, classes) probabilities, which the calibration rows did not shape."""
-        certificate = {}
-        if self.accuracy is not None:
-            promise, cutoffs = certify_vote(
-                probabilities(evidence.logits), evidence, self.accuracy, self.confidence, self.coverage
+        certificate, held = {}, evidence.calibration
+        if self.accuracy is not None and evidence.trained:
+            reason = (
+                f"the validation rows were used to train {listing(sorted(evidence.trained), 3)}. Validate on "
+                "other rows, or vote without those charts."
             )
+            promise = Promise(self.accuracy, self.confidence, None, int(held.sum()), 0.0, withheld=reason)
+            certificate = {"promise": asdict(promise), "cutoffs": [0.0, 0.0]}
+        elif self.accuracy is not None:
+            given = probabilities(evidence.logits)
+            labels, held = evidence.labels.to(given.device), held.to(given.device)
+            sure, said = given.max(1)
+            promise = certify(sure[held], (said == labels)[held], sure[~held], self.accuracy, self.confidence)
+            truth, accepted = given.gather(1, labels[:, None])[:, 0], promise.accepts(sure)
+            # The rejected rows get a cutoff to themselves: one shared with the easy rows would fail them.
+            cutoffs = [conformal_cutoff(truth[held & part], self.coverage) for part in (~accepted, accepted)]
             certificate = {"promise": asdict(promise), "cutoffs": cutoffs}
         self.register_buffer("certificate", torch.tensor(list(json.dumps(certificate).encode())).byte())
         self.to(evidence.labels.device)
@@ -61,7 +73,7 @@ class CertifiedRule(Rule):
     def decide(self, probabilities: Tensor) -> Vote:
         """The answers for (rows, classes) probabilities."""
         confidence, prediction = probabilities.max(1)
-        confidence = confidence.clamp(max=1)
+        confidence = confidence.clamp(max=1)  # Rounding may have left it just above.
         accepted = self.promise.accepts(confidence) if self.promise else torch.ones_like(prediction).bool()
         vote = Vote(prediction, confidence, accepted, probabilities, self.atlas.classes)
         if self.promise is not None:
