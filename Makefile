@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv-lowest
 
-.PHONY: demo test test-long test-lowest lint
+.PHONY: demo docs test test-long test-lowest lint
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -22,6 +22,9 @@ $(LOWEST)/installed: pyproject.toml tests/lowest.py
 
 demo: .venv/installed
 	$(BIN)/logifold run quickstart
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
