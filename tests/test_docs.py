@@ -1,5 +1,6 @@
 """The README's and the docs' Python blocks run, page by page, and their links lead somewhere."""
 
+import json
 import re
 import runpy
 
@@ -35,3 +36,16 @@ def test_links_lead_somewhere(page):
     text = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_examples_import_only_public_names():
+    public = set(re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE))
+    # The page on the architecture shows how to extend the source itself.
+    pages = [page for page in PAGES if page.name != "architecture.md"]
+    sources = [path.read_text() for path in (*pages, *(ROOT / "docs" / "examples").glob("*.py"))]
+    for notebook in (ROOT / "notebooks").glob("*.ipynb"):
+        sources += ["".join(cell["source"]) for cell in json.loads(notebook.read_text())["cells"]]
+    imports = re.findall(r"^from (logifold\S*) import (.+)", "\n".join(sources), re.MULTILINE)
+    used = {f"{module}.{name}" for module, names in imports for name in names.split(", ")}
+    packages = {name.rpartition(".")[0] for name in public}
+    assert used and used - public - packages == set()

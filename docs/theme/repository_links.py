@@ -14,7 +14,9 @@ LINK = re.compile(r"\]\(\.\./([^)#]+)")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
-    linked = {ROOT / path for page in files.documentation_pages() for path in LINK.findall(page.content_string)}
+    linked = {
+        ROOT / path for page in files.documentation_pages() for path in LINK.findall(page.content_string)
+    }
     for folder in [path for path in linked if path.is_dir()]:
         inside = sorted(path for path in folder.iterdir() if path.is_file())
         listing = "".join(f"- [`{path.name}`]({path.name})\n" for path in inside)

@@ -1,0 +1,1 @@
+"""Logging to Weights & Biases: dashboards, artifacts and a workspace."""
