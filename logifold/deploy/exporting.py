@@ -174,7 +174,9 @@ def _trace(graph: _Graph, example: tuple[Tensor, ...], format: str) -> bytes:
     shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
     try:
         with warnings.catch_warnings(action="ignore"):
-            program = torch.export.export(graph.eval(), example, dynamic_shapes=shapes)
+            # A first plain call settles how the inputs are passed, which tracing could not try out.
+            graph.eval()(*example)
+            program = torch.export.export(graph, example, dynamic_shapes=shapes)
             if format == "onnx":
                 converted: Any = torch.onnx.export(program, verbose=False)
                 return converted.model_proto.SerializeToString()

@@ -162,7 +162,7 @@ class LogifoldModule(LightningModule):
             cascade = stored_cascade(self.society, self.committee, wanted)
             names = self._networks.runnable(self.society.select(self.committee))
             if cascade is not None:
-                require_members(cascade, self.committee, names)
+                require_members(self.society, self.committee, names)
             rule = self.society.fit(wanted, self.accuracy, names if cascade is None else self.committee)
             self._rules["fitted"], self._voters = rule, {name: members[name] for name in rule.atlas.charts}
             self._bodies, self._fitted_to = None, state

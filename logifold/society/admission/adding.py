@@ -108,7 +108,7 @@ class Addition:
         return self._member("logits", None)
 
     def _with_hooks(self, member: Member, module: nn.Module) -> tuple[Member, nn.Module]:
-        """The network to society. A `transform` takes the place of its batch hooks."""
+        """The network to store. A `transform` takes the place of its batch hooks."""
         if self.transform is None and (hooks := hooks_of(module, self.val, self.unpack)):
             return replace(member, network=network_settings(module, self.name, hooks)), bare_network(
                 module, True
