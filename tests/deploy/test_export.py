@@ -46,8 +46,8 @@ def run_apart(python, folder, *blocked):
 
 
 def test_the_export_gives_the_committees_answers_without_lightning(society, tmp_path):
-    folder = export(society, INPUTS, tmp_path, accuracy=0.9)
-    vote = LogifoldModule(society, accuracy=0.9, committee="fast")(INPUTS)
+    folder = export(society, INPUTS, tmp_path, accuracy=0.95)
+    vote = LogifoldModule(society, accuracy=0.95, committee="fast")(INPUTS)
     assert 0 < vote.accepted.sum() < 300
     assert_same(run_apart(sys.executable, folder, "logifold", "lightning", "torchvision"), vote)
     assert len(list(folder.glob("*.pt2"))) == 2 < len(society.committees["fast"])
@@ -65,8 +65,8 @@ def test_onnx_runs_in_an_environment_with_nothing_but_onnxruntime(society, tmp_p
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     python = tmp_path / "venv" / "bin" / "python"
     subprocess.run([python, "-m", "pip", "install", "--quiet", "numpy", "onnxruntime"], check=True)
-    folder = export(society, INPUTS, tmp_path / "out", format="onnx", accuracy=0.9)
-    assert_same(run_apart(python, folder), LogifoldModule(society, accuracy=0.9, committee="fast")(INPUTS))
+    folder = export(society, INPUTS, tmp_path / "out", format="onnx", accuracy=0.95)
+    assert_same(run_apart(python, folder), LogifoldModule(society, accuracy=0.95, committee="fast")(INPUTS))
 
 
 class Probabilities(nn.Module):
@@ -124,7 +124,7 @@ def test_the_commands_from_compress_to_export(tmp_path, capsys, monkeypatch):
     assert "shape=" in capsys.readouterr().err
     assert main(["compress", "society", "shape=[3,2]"]) == 2
     assert (
-        main(["compress", "society", "data=signs.npz", "name=quick", "loss=0.02", "accuracy=0.9", "out=."])
+        main(["compress", "society", "data=signs.npz", "name=quick", "loss=0.02", "accuracy=0.95", "out=."])
         == 0
     )
     printed, table = capsys.readouterr().out, json.loads((tmp_path / "compression.json").read_text())

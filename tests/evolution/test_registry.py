@@ -53,7 +53,7 @@ def test_a_toy_operation_from_one_file_works_everywhere_and_repeats_no_finished_
     done = python("-c", PROGRAM, cwd=tmp_path)
     members = Society(society.path).members
     assert [members[name].lineage.settings["noise"] for name in ("shake-2", "typed")] == [0.02, 0.03]
-    assert len({member.weights for member in members.values()}) == 3
+    assert len({str(member.weights) for member in members.values()}) == 3
     assert "How hard to shake the weights." in done.stdout
     assert "'shake-2' was shaken out of 'first/epoch-001'" in done.stdout
     assert "shake: `noise` must be positive" in done.stderr and "clone takes no 'noise'" in done.stderr

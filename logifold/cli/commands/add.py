@@ -90,10 +90,11 @@ def _nothing_left_behind(folder: Path) -> Iterator[None]:
         yield
     finally:
         if not had_society and (folder / "society.json").exists() and not (folder / "members").exists():
-            for file in ("society.json", ".lock"):
-                (folder / file).unlink(missing_ok=True)
-            if not had_folder:
-                with suppress(OSError):
+            for file in (folder / "society.json", folder / ".lock", *folder.glob("notes/roster-*.json")):
+                file.unlink(missing_ok=True)
+            with suppress(OSError):
+                (folder / "notes").rmdir()
+                if not had_folder:
                     folder.rmdir()
 
 

@@ -163,7 +163,9 @@ def _fill(layout: Mapping[str, Any], inputs: Any) -> Any:
     rows = tensors[0].shape[0] if tensors else count_inputs(inputs)
 
     def blank(dtype: str | None = None, shape: Iterable[int] = ()) -> Any:
-        return torch.zeros(rows, *shape, dtype=getattr(torch, dtype)) if dtype else [""] * int(rows)
+        if dtype:
+            return torch.zeros(rows, *shape, dtype=getattr(torch, dtype))
+        return [""] * (rows if isinstance(rows, int) else 1)
 
     batch = {key: given[key] if key in given else blank(*kind) for key, *kind in layout["blanks"]}
     return list(batch.values()) if all(isinstance(key, int) for key in batch) else batch

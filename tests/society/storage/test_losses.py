@@ -11,7 +11,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from tests.society.test_durability import FIXTURE, flip_a_bit
+from tests.society.storage.test_durability import FIXTURE, flip_a_bit
 
 from logifold import Harvest, Society
 from logifold.cli import main
