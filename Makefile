@@ -21,7 +21,7 @@ $(LOWEST)/installed: pyproject.toml tests/lowest.py
 	touch $@
 
 demo: .venv/installed
-	$(BIN)/logifold run quickstart
+	$(BIN)/logifold run demo
 
 docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict

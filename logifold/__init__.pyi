@@ -2,6 +2,7 @@ from .errors import LogifoldError as LogifoldError
 from .estimator import LogifoldClassifier as LogifoldClassifier
 from .society.society import Society as Society
 from .training.chart import Chart as Chart
+from .training.folds import Folds as Folds
 from .training.harvest import Harvest as Harvest
 from .training.module import LogifoldModule as LogifoldModule
 from .voting.evidence import Evidence as Evidence

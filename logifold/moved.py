@@ -9,6 +9,8 @@ from types import ModuleType
 #: An old package, a new one, and the modules that moved between them, as ``old:new`` where renamed too.
 _MOVES = """
 cli runs building charts growing:steps origin:data_record profiles settings sharing trainers loggers finishing
+cli.commands cli.commands.serving compress export
+cli.commands cli.commands.voting vote evaluate predict
 logic logic.geometry cells feasibility
 models models networks:building
 models models.calling answering:call

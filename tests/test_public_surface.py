@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from logifold.cli import command_modules
 from tests.helpers import ROOT, python
 
 PINNED = Path(__file__).with_name("public_surface.txt")
@@ -46,10 +47,10 @@ def lines_of(name):
 
 def surface():
     lines = [line for name in NAMES for line in lines_of(name)]
-    for command in pkgutil.iter_modules(import_module("logifold.cli.commands").__path__):
-        module = import_module(f"logifold.cli.commands.{command.name}")
+    for command, home in command_modules().items():
+        module = import_module(home)
         keys = sorted(field.name for field in dataclasses.fields(module.Settings))
-        lines.append(" ".join(["logifold", command.name, *module.ARGUMENTS, *(f"{key}=" for key in keys)]))
+        lines.append(" ".join(["logifold", command, *module.ARGUMENTS, *(f"{key}=" for key in keys)]))
     return sorted(lines)
 
 

@@ -11,7 +11,17 @@ import torch
 from experiments.speed.timing import machine
 from logifold.errors import LogifoldError
 
-BENCHMARKS = ("compression", "rules", "scaling", "memory", "training", "harvest", "checks")
+BENCHMARKS = (
+    "compression",
+    "rules",
+    "scaling",
+    "memory",
+    "training",
+    "harvest",
+    "checks",
+    "deciding",
+    "tables",
+)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -40,11 +40,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def measure(settings: Namespace) -> Record:
     figures: Record = {"epochs": [EARLY, settings.epoch], "rows": ROWS, "classes": CLASSES}
     for case in settings.cases:
-        rounds = [_run(settings.epoch + 12, *CASES[case]) for _ in range(settings.rounds)]
+        rounds = [_run(settings.epoch + 23, *CASES[case]) for _ in range(settings.rounds)]
         # Means, and a wide late window, so that work which is done only now and then counts too.
         early, late = (
             [1000 * statistics.mean(seconds[epoch] for epoch in epochs) for seconds in rounds]
-            for epochs in (range(EARLY - 2, EARLY + 3), range(settings.epoch - 10, settings.epoch + 11))
+            for epochs in (range(EARLY - 2, EARLY + 3), range(settings.epoch - 22, settings.epoch + 22))
         )
         figures[case] = {"early_ms": spread(early), "late_ms": spread(late), "ratio": ratio(late, early)}
     return figures

@@ -16,7 +16,7 @@ from logifold.runs.settings import describe, separate
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0, or 2 after a mistake in the input."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    names = list(command_modules())
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         try:
@@ -46,8 +46,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def command_modules() -> dict[str, str]:
+    """Each command's module by its name. None is imported."""
+    found = pkgutil.walk_packages(commands.__path__, f"{commands.__name__}.")
+    return dict(sorted((one.name.rpartition(".")[2], one.name) for one in found if not one.ispkg))
+
+
 def _command(name: str) -> ModuleType:
-    return import_module(f"{commands.__name__}.{name}")
+    return import_module(command_modules()[name])
 
 
 def _usage(name: str) -> str:

@@ -80,21 +80,25 @@ def running(who: str, remedy: str) -> Iterator[None]:
 
 def input_shape(member: "Member") -> list[int] | None:
     """[channels, height, width], if the member is known to take such images in 0..1."""
-    own = (member.network or {}).get("shape") if member.transform is None else None
+    network = (member.fold(0) if member.n_folds else member).network or {}
+    own = network.get("shape") if all(step["name"] in ("mirror", "shift") for step in member.steps) else None
     return member.lineage.settings.get("shape") or own
 
 
 def read_build(typed: dict[str, str], society: "Society", voters: "list[Member]") -> dict[str, Any]:
     """The networks that the user names. What a society says of a member's origin is only ever a hint."""
+    from logifold.models.views import own_views
+
     runs = {member.run: member for member in society.members.values()}
-    if unknown := [run for run in typed if run not in runs]:
+    views = {name for member in society.members.values() for name in own_views(member.transform)}
+    if unknown := [run for run in typed if run not in runs and run not in views]:
         raise LogifoldError(f"`build` names {listing(unknown)}, but the society's runs are {listing(runs)}.")
     for member in voters:
-        network = member.network or {}
-        run = (
-            network["run"] if network.get("name") == "custom" else member.transform == "custom" and member.run
-        )
-        if run and run not in typed:
+        network = (member.fold(0) if member.n_folds else member).network or {}
+        run = network["run"] if network.get("name") == "custom" else member.preprocessing[1]
+        if run := next(
+            (name for name in (run, *own_views(member.transform)) if name and name not in typed), None
+        ):
             model = member.lineage.settings.get("model", "module:function")
             setting = (
                 f"build.{run}={model}" if run.replace("-", "_").isidentifier() else f"build={ {run: model} }"
@@ -103,8 +107,8 @@ def read_build(typed: dict[str, str], society: "Society", voters: "list[Member]"
                 f"The run {run!r} has a network or preprocessing that is not stored. Name it, as in "
                 f"{shlex.quote(setting)}, or leave it out with committee=."
             )
-    build = {}
-    for run, text in typed.items():
+    build = {name: imported(text) for name, text in typed.items() if name not in runs}
+    for run, text in ((run, text) for run, text in typed.items() if run in runs):
         outputs = (runs[run].merge or {}).get("width", len(runs[run].targets))
         size = runs[run].lineage.settings.get("size")
         build[run] = named_network(text, False, outputs, input_shape(runs[run]), size)

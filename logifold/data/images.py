@@ -110,6 +110,15 @@ class ImageData(LightningDataModule):
         keys = ("train", "val", "test", "batch_size", "shift", "flip", "cutout")
         return ImageData(**{key: getattr(self, key) for key in keys} | changes)
 
+    def pooled(self) -> Images:
+        """The training rows and then the validation rows, as folds take them."""
+        parts = self.train, self.val
+        images, labels = (
+            torch.cat([part.images for part in parts]),
+            torch.cat([part.labels for part in parts]),
+        )
+        return Images(images, labels, self.classes, [*self.train.sample_ids, *self.val.sample_ids])
+
     def train_dataloader(self) -> DataLoader[Any]:
         """Full batches only: a last batch of a few rows would upset BatchNorm just before validation."""
         if not len(self.train):

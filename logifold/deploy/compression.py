@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from os import PathLike
 from typing import Any
@@ -23,9 +23,12 @@ from logifold.society.society import Society
 from logifold.voting.cascade.rule import Cascade
 from logifold.voting.cascade.search import search
 from logifold.voting.cascade.trials import Cost, Option
+from logifold.voting.deciding.tuning import fit_decision
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import Glued
 from logifold.voting.outputs import take_rows
+from logifold.voting.rule import Rule
+from logifold.voting.rules import DEFAULT_RULE, make_rule
 
 DEFAULT_LOSS = 0.001
 FOLDS = 4
@@ -65,6 +68,7 @@ class Compression:
         accuracy: The whole society's on the same rows, cross-fitted.
         n_members: How many members there were to choose from.
         n_rows: How many rows chose.
+        metric: What each ``accuracy`` here measures. A mean cost has its sign turned.
     """
 
     name: str
@@ -74,6 +78,7 @@ class Compression:
     accuracy: float
     n_members: int
     n_rows: int
+    metric: str = "accuracy"
 
 
 def compress(
@@ -89,6 +94,7 @@ def compress(
     device: str | torch.device = "cpu",
     costs: Mapping[str, float] | None = None,
     seed: int = 0,
+    rule: str | Rule = DEFAULT_RULE,
 ) -> Compression:
     """Choose a few members, their order and their exits, and save them as the committee ``name``.
 
@@ -104,30 +110,45 @@ def compress(
         device: Where to time them.
         costs: In place of ``inputs``: per member or run, the milliseconds that an input takes.
         seed: Draws the folds.
+        rule: A `Glued` whose metric, costs or prior the cascade is to aim at. `loss` is then in those terms.
+            Vote and export with the same rule.
     """
     society = society if isinstance(society, Society) else Society(society)
     check_name(name, "committee")
     check_goal(loss, budget, batch)
+    if (rule := make_rule(rule)).compressed(()) is None:
+        raise LogifoldError(
+            "A cascade imitates the glued vote, and no other. Leave `rule` out, or pass a Glued."
+        )
+    # The mix of the rows to come is not known yet.
+    goal = replace(rule.goal.for_answers(), prior=None if rule.goal.prior == "adapt" else rule.goal.prior)
+    goal.cost_matrix(society.classes), goal.shares(society.classes)
     if (inputs is None) == (costs is None):
         raise LogifoldError("Give either a batch of `inputs` to time the members on, or their `costs`.")
     if costs is None:
         if isinstance(inputs, DataLoader) or not tensors_in(inputs) or not count_inputs(inputs):
             raise LogifoldError("`inputs` must be one batch of raw inputs, as `LogifoldModule` is called on.")
         networks = Networks(society, build)
-        networks.to(_device(device))
+        networks.to(check_device(device))
         evidence, members = society.evidence(networks.runnable(society.select(committee))), society.members
         measured = measure_costs(networks, {name: members[name] for name in evidence.atlas.charts}, inputs)
     else:
         evidence = society.evidence(committee)
         measured = _given_costs(society, list(evidence.atlas.charts), costs)
     sample, teacher = cross_fit(evidence.distinct().for_choosing(), seed)
-    options = search(sample, teacher, measured, batch)
+    decision = fit_decision(goal, society.classes, teacher, sample.labels, lambda: teacher)
+    options = search(sample, teacher, measured, batch, decision)
+
+    def judge(probabilities: Tensor) -> float:
+        worth = probabilities if decision is None else decision.worth(decision.shifted(probabilities))
+        return goal.judge(sample.labels, worth.argmax(1), society.classes)
+
     chosen = _choose(options, DEFAULT_LOSS if loss is None else loss, budget)
 
     def describe(option: Option) -> Choice:
         vote = Cascade(option.stages).fit(sample.charts(option.order)).vote(sample.logits)
         shares = dict(zip(option.order, option.shares, strict=True))
-        accuracy = _accuracy(vote.probabilities, sample.labels)
+        accuracy = judge(vote.probabilities)
         return Choice(shares, milliseconds=option.cost, loss=max(option.loss, 0.0), accuracy=accuracy)
 
     result = Compression(
@@ -135,9 +156,10 @@ def compress(
         chosen=describe(chosen),
         choices=[describe(option) for option in _thin(options, chosen)],
         milliseconds=total_cost(measured, batch),
-        accuracy=_accuracy(teacher, sample.labels),
+        accuracy=judge(teacher),
         n_members=len(measured),
         n_rows=len(sample.labels),
+        metric=goal.name,
     )
     save_cascade(society, name, chosen.stages)
     return result
@@ -176,7 +198,8 @@ def cross_fit(evidence: Evidence, seed: int) -> tuple[Evidence, Tensor]:
     return Evidence(evidence.atlas, logits, evidence.labels[rows], evidence.calibration[rows]), teacher
 
 
-def _device(device: str | torch.device) -> torch.device:
+def check_device(device: str | torch.device) -> torch.device:
+    """Refuse a device that this machine lacks."""
     try:
         return torch.empty(0, device=device).device
     except (AssertionError, RuntimeError) as error:
@@ -221,7 +244,3 @@ def _thin(options: list[Option], chosen: Option) -> list[Option]:
         if option is chosen or option is options[-1] or option.loss < kept[-1].loss * 2 / 3:
             kept.append(option)
     return kept
-
-
-def _accuracy(probabilities: Tensor, labels: Tensor) -> float:
-    return int((probabilities.argmax(1) == labels).sum()) / len(labels)

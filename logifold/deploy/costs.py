@@ -11,7 +11,7 @@ from logifold.files import fingerprint
 from logifold.models.calling.batches import count_inputs, take_inputs
 from logifold.society.inference.bodies import shared_bodies
 from logifold.society.inference.loading import Networks
-from logifold.society.member import CUSTOM, Member
+from logifold.society.member import Member
 from logifold.voting.cascade.trials import Cost
 
 #: Each job is timed this often, and the least time counts. The first round also warms up.
@@ -57,7 +57,7 @@ def total_cost(costs: Mapping[str, Cost], batch: int) -> float:
 
 
 def _architecture(member: Member) -> str:
-    return fingerprint([member.network, member.run if member.transform == CUSTOM else member.transform])
+    return fingerprint([member.network, member.preprocessing])
 
 
 def _milliseconds(job: Callable[[], Any], device: torch.device) -> float:

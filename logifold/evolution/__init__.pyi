@@ -1,4 +1,7 @@
 from .engine.training import Training as Training
+from .operations.deriving import add_views as add_views
+from .operations.deriving import average as average
+from .operations.distillation import distill as distill
 from .operations.marriage import marry as marry
 from .operations.migration import migrate as migrate
 from .operations.selection import battle as battle

@@ -13,7 +13,7 @@ def story(society: Society) -> list[str]:
     events = list(society.read_note("story").get("events", []))
     events += [record for run in society.read_note("evolution").values() for record in run["generations"]]
     lines = [(event["time"], event["after"] + 0.5, event["text"]) for event in events]
-    runs = groupby(society.members.values(), key=lambda member: member.run_id or member.name)
+    runs = groupby(society.members.values(), key=lambda m: m.name if m.is_derived else m.run_id or m.name)
     for members in (list(run) for _, run in runs):
         lines.append((members[0].joined, members[0].number, _joining(members)))
     return [f"{time}  {text}" for time, _, text in sorted(lines, key=lambda line: line[:2])]

@@ -15,6 +15,7 @@ from logifold.models import composite
 from logifold.models.calling.call import HOOK_LAYOUT
 from logifold.models.calling.copying import bare_network, copy_network
 from logifold.models.calling.hooks import own_hooks
+from logifold.models.folded import folded
 from logifold.models.reference import vision
 from logifold.models.reference.classifier import Classifier, check_count, check_counts, check_flag
 from logifold.models.reference.fast import fast
@@ -76,8 +77,9 @@ def _composite(make: Callable[..., nn.Module], *options: str) -> Builder:
     return builder
 
 
-#: The networks that evolution makes from members' networks.
+#: The networks that are made from members' networks.
 COMPOSITES: dict[str, Builder] = {
+    "folded": _composite(folded, "parent", "k", "place", "kind"),
     "headed": _composite(composite.headed, "parent", "head", "outputs"),
     "married": _composite(composite.married, "parents", "outputs"),
     "widened": _composite(composite.widened, "parent", "head", "units"),

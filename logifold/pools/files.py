@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from logifold.errors import LogifoldError
 
@@ -30,7 +31,11 @@ class File:
         header: Whether the first line of a CSV file names the columns.
         id: The column that identifies the rows, by name or position; ``False`` to ignore any.
         separator: The character between the cells of a CSV file.
-        key: The array to take from a file of several, or the column that holds the labels.
+        key: The array to take from a file of several, the column of the labels, or the columns of outputs:
+            names or patterns such as ``prob_*``, with commas between them.
+        key_is_default: Whether the key was given for all the files, and so need not suit this one.
+        groups: The column, beside the labels, of each row's group.
+        frame: A data frame that is read in place of the file.
     """
 
     path: Path
@@ -40,6 +45,9 @@ class File:
     id: str | int | None = None
     separator: str | None = None
     key: str | None = None
+    key_is_default: bool = False
+    groups: str | None = None
+    frame: Any = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.header is not None and not isinstance(self.header, bool):
@@ -67,7 +75,7 @@ class File:
     @property
     def format(self) -> str | None:
         """The format that the suffix stands for."""
-        return FORMATS.get(self.path.suffix.lower())
+        return "Parquet" if self.frame is not None else FORMATS.get(self.path.suffix.lower())
 
     @property
     def is_table(self) -> bool:

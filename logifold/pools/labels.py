@@ -13,12 +13,13 @@ from torch import Tensor
 from logifold.errors import listing
 from logifold.pools.files import File
 from logifold.pools.formats.arrays import as_text, read_array
-from logifold.pools.formats.cells import TRUTH_VALUES, counts_from, is_number, mostly
+from logifold.pools.formats.cells import LABEL_NAMES, TRUTH_VALUES, counts_from, is_named, is_number, mostly
+from logifold.pools.formats.choosing import is_measured
 from logifold.pools.formats.columns import match_columns
 from logifold.pools.formats.table_files import read_table
 from logifold.pools.formats.tables import Table
 from logifold.pools.rows import Rows
-from logifold.voting.targets import ClassName
+from logifold.voting.targets import ClassName, check_classes
 
 # A leading zero marks a name, such as 010, and never a position.
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,30})")
@@ -60,6 +61,25 @@ def label_positions(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, R
             f"(rows, {len(classes)})."
         )
     return _hot_columns(array, file), rows
+
+
+def listed_classes(files: Sequence[File]) -> tuple[ClassName, ...]:
+    """The classes in some tables' column of labels, sorted as scikit-learn sorts them."""
+    found: set[str] = set()
+    for file in files:
+        if not file.is_table:
+            raise file.refusal("the classes cannot be told from an array. List them with `classes`.")
+        table = read_table(file, (), is_header=lambda *_: True, floats=True)
+        if len(chosen := named_label_columns(table, table.other_columns(), ())) != 1:
+            raise file.refusal(
+                f"it is not clear which of the columns {listing(table.names or (), 20)} holds the labels. "
+                "Name it with `label`, or give a file of them as `labels`."
+            )
+        found |= set(table.text(chosen[0])) - {""}
+    integers = [_integer(cell.replace(",", ".")) for cell in found if cell.lower() not in TRUTH_VALUES]
+    if len(integers) == len(found) and None not in integers:
+        return check_classes(sorted({number or 0 for number in integers}))
+    return check_classes(sorted(found))
 
 
 def _plain(name: str) -> str:
@@ -130,7 +150,11 @@ def _is_header(classes: Collection[str], first: list[str], later: list[list[str]
 
     columns = list(zip(first, zip(*later, strict=True), strict=False))
     above_flags = [above for above, below in columns if all(map(_is_flag, below))]
-    if first[0] == "" or (len(above_flags) > 1 and not all(map(_is_flag, above_flags))):
+    if (
+        first[0] == ""
+        or (len(first) > 1 and is_named(first[0], {"id", "index", "file", "filename"}))
+        or (len(above_flags) > 1 and not all(map(_is_flag, above_flags)))
+    ):
         return True
     return any(
         (not is_label(above) and mostly([is_label(cell) for cell in below]))
@@ -142,14 +166,11 @@ def _is_header(classes: Collection[str], first: list[str], later: list[list[str]
 def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Rows]:
     names = [str(name).strip() for name in classes]
     known = set(names)
-    table = read_table(file, known, is_header=partial(_is_header, known), floats=False)
-    columns = table.other_columns()
-    keys = (
-        [file.key]
-        if file.key is not None and file.key in (table.names or ())
-        else {"label", "labels"} - known
-    )
-    chosen = [column for column in columns if table.name(column) in keys]
+    table = read_table(file, known, is_header=partial(_is_header, known), floats=True)
+    columns = [
+        column for column in table.other_columns() if file.groups is None or table.name(column) != file.groups
+    ]
+    chosen = named_label_columns(table, columns, known)
     if len(chosen) == 1:
         others = [column for column in columns if column not in chosen]
         ids = table.named_as_ids(others, known) or table.varied(others)
@@ -158,7 +179,13 @@ def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Row
         ids = [column for column in columns if column not in chosen]
     if len(chosen) == 1:
         name = table.name(chosen[0])
-        if name in known and not is_number(name or "") and names[1:] != [name]:
+        is_flags = all(map(_is_flag, table.head[chosen[0]]))
+        if (
+            name in known
+            and not is_number(name or "")
+            and names[1:] != [name]
+            and (is_flags or len(table.head) == 1)
+        ):
             raise file.refusal(
                 f"the only column is named after the class {name!r}, like a part of one-hot rows. "
                 "Save a column for every class, or call this one `label`, or set `header: false`."
@@ -169,6 +196,21 @@ def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Row
         order = _one_hot_classes(table, chosen, names)
         labels = order[_hot_columns(np.stack([table.numbers(column) for column in chosen], axis=1), file)]
     return labels, table.rows(len(labels), ids)
+
+
+def named_label_columns(table: Table, columns: list[int], classes: Collection[str]) -> list[int]:
+    """The column that `key` names, else any called ``label``, else any with a name such as ``target``."""
+    if table.file.key is not None and table.file.key in (table.names or ()):
+        return [column for column in columns if table.name(column) == table.file.key]
+    # A class may be called that too, and then its column holds flags or outputs.
+    free = [
+        column
+        for column in columns
+        if not is_measured(table, column)
+        and (table.name(column) not in classes or set(table.head[column]) <= set(classes))
+    ]
+    exact = [column for column in free if table.name(column) in ("label", "labels")]
+    return exact or [column for column in free if is_named(table.name(column), LABEL_NAMES)]
 
 
 def _label_columns(table: Table, columns: list[int], classes: Collection[str]) -> list[int]:
@@ -193,8 +235,8 @@ def _label_columns(table: Table, columns: list[int], classes: Collection[str]) -
             "column of ids that all differ; or set `header`, `id` or `separator`."
         )
     raise table.file.refusal(
-        f"it is not clear which of the columns {listing(table.names)} holds the labels. Name it with `key`, "
-        "or save one-hot rows of zeros and ones."
+        f"it is not clear which of the columns {listing(table.names, 20)} holds the labels. Name it with "
+        f"`key`, or save one-hot rows of zeros and ones."
     )
 
 

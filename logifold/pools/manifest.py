@@ -1,13 +1,15 @@
 """A pool's manifest: the classes, the charts, and the files that hold their outputs."""
 
+import glob
 import re
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from logifold.errors import LogifoldError
-from logifold.limits import MAX_CHARTS, MAX_MANIFEST_BYTES, MAX_NAME_LENGTH
+from logifold.limits import MAX_CHARTS, MAX_FOLDS, MAX_MANIFEST_BYTES, MAX_NAME_LENGTH
 from logifold.pools.files import File
 from logifold.pools.plain_yaml import Bare, parse
 from logifold.voting.outputs import check_kind
@@ -27,14 +29,14 @@ class Manifest:
     Attributes:
         atlas: The classes, and each chart's targets.
         kinds: Each chart's kind of output.
-        outputs: By split, each chart's file.
-        labels: By split, the file of labels. The test split may have none.
+        outputs: By split, each chart's file, or one for each fold.
+        labels: By split, the files of labels. The test split may have none.
     """
 
     atlas: Atlas
     kinds: dict[str, str]
-    outputs: dict[str, dict[str, File]]
-    labels: dict[str, File]
+    outputs: dict[str, dict[str, list[File]]]
+    labels: dict[str, list[File]]
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -61,9 +63,9 @@ def _manifest(document: Any, folder: Path) -> Manifest:
     top = _entry(document, "The manifest", ("classes", "labels", "charts"), SETTINGS)
     classes = parse_classes(top["classes"])
     defaults = {setting: top[setting] for setting in SETTINGS if setting in top}
-    entry = defaults | _entry(top["labels"], "`labels`", ("val",), ("test", *SETTINGS))
+    entry = defaults | _entry(top["labels"], "`labels`", ("val",), ("test", "groups", *SETTINGS))
     owners = {"val": "Validation labels", "test": "Test labels"}
-    labels = {split: _file(entry, split, folder, owners[split]) for split in SPLITS if split in entry}
+    labels = {split: _files(entry, split, folder, owners[split]) for split in SPLITS if split in entry}
 
     entries = top["charts"]
     if not isinstance(entries, list) or not entries:
@@ -74,12 +76,13 @@ def _manifest(document: Any, folder: Path) -> Manifest:
     by_text = {str(name): name for name in classes}
     charts: dict[str, Targets] = {}
     kinds: dict[str, str] = {}
-    outputs: dict[str, dict[str, File]] = {split: {} for split in SPLITS}
+    outputs: dict[str, dict[str, list[File]]] = {split: {} for split in SPLITS}
     for number, entry in enumerate(entries, 1):
         named = isinstance(entry, dict) and "name" in entry
         name = _name(entry["name"], f"The name of chart {number}") if named else ""
         owner = f"Chart {name!r}" if named else f"Chart {number}"
-        entry = defaults | _entry(entry, owner, ("name", "kind", *SPLITS), ("targets", *SETTINGS))
+        entry = _entry(entry, owner, ("name", "kind", *SPLITS), ("targets", *SETTINGS))
+        entry = defaults | entry | {"key_is_default": "key" not in entry}
         if name in charts:
             raise LogifoldError(f"The chart name {name!r} is used twice. Give each chart its own name.")
         kinds[name] = check_kind(_text(entry["kind"], f"{owner}: `kind`"), owner)
@@ -87,7 +90,7 @@ def _manifest(document: Any, folder: Path) -> Manifest:
         if "targets" in entry:
             charts[name] = resolve_targets(classes, _targets(entry["targets"], by_text, owner), name)
         for split in SPLITS:
-            outputs[split][name] = _file(entry, split, folder, owner)
+            outputs[split][name] = _files(entry, split, folder, owner)
     return Manifest(Atlas(classes, charts), kinds, outputs, labels)
 
 
@@ -150,8 +153,21 @@ def _targets(value: Any, by_text: dict[str, ClassName], owner: str) -> list[list
     return [[by_text.get(text, text) for text in group] for group in texts]
 
 
-def _file(entry: dict[str, Any], split: str, folder: Path, owner: str) -> File:
-    settings: dict[str, Any] = {}
+def matching_paths(folder: Path, name: str) -> list[Path]:
+    """The file of that name, or else those that it matches as a pattern, with 2 before 10."""
+    if (folder / name).exists() or "*" not in name:
+        return [folder / name]
+    found = [folder / path for path in glob.glob(name, root_dir=folder)]  # noqa: PTH207
+    if len(found) > MAX_FOLDS:
+        raise LogifoldError(f"{name!r} matches {len(found):,} files; the limit is {MAX_FOLDS} folds.")
+    digits = partial(re.sub, "[0-9]+", lambda number: number[0].zfill(20))
+    return sorted(found, key=lambda path: digits(str(path))) or [folder / name]
+
+
+def _files(entry: dict[str, Any], split: str, folder: Path, owner: str) -> list[File]:
+    settings: dict[str, Any] = {"key_is_default": entry.get("key_is_default", False)}
+    if "groups" in entry and split == "val":
+        settings["groups"] = _text(entry["groups"], f"{owner}: `groups`")
     for setting in SETTINGS:
         value = entry.get(setting)
         if setting == "key" and isinstance(value, dict):
@@ -163,4 +179,10 @@ def _file(entry: dict[str, Any], split: str, folder: Path, owner: str) -> File:
             settings[setting] = int(text) if _is_integer(value) else _TRUTH.get(text.lower(), text)
         elif setting == "separator" and text == r"\t":
             settings[setting] = "\t"
-    return File(folder / _text(entry[split], f"{owner}: `{split}`"), owner, **settings)
+    names = (
+        entry[split]
+        if isinstance(entry[split], list) and 0 < len(entry[split]) <= MAX_FOLDS
+        else [entry[split]]
+    )
+    paths = (path for name in names for path in matching_paths(folder, _text(name, f"{owner}: `{split}`")))
+    return [File(path, owner, **settings) for path in paths]

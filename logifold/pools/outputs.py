@@ -19,6 +19,7 @@ from logifold.pools.formats.cells import (
     is_whole,
     mostly,
 )
+from logifold.pools.formats.choosing import bystanders, class_columns, keyed_columns, refuse_labels_as_logits
 from logifold.pools.formats.columns import TextTargets, match_columns, stands_for_first
 from logifold.pools.formats.table_files import read_table
 from logifold.pools.formats.tables import DECIMAL_COMMAS, Table
@@ -47,12 +48,18 @@ def read_outputs(
     """
     file = File(Path(path), f"Chart {chart!r}", header=header, id=id, separator=separator, key=key)
     file.require()
-    if file.is_table:
-        logits, rows = table_logits(file, targets, kind=kind, classes=classes)
-    else:
-        array, rows = read_array(file)
-        logits = array_logits(array, file, kind=kind, n_targets=len(targets))
+    logits, rows = file_logits(file, targets, kind=kind, classes=classes)
     return logits, rows.ids
+
+
+def file_logits(
+    file: File, targets: Sequence[Sequence[ClassName]], *, kind: str, classes: Sequence[ClassName]
+) -> tuple[Tensor, Rows]:
+    """A table or an array as (rows, targets) logits."""
+    if file.is_table:
+        return table_logits(file, targets, kind=kind, classes=classes)
+    array, rows = read_array(file)
+    return array_logits(array, file, kind=kind, n_targets=len(targets)), rows
 
 
 def array_logits(array: np.ndarray, file: File, *, kind: str, n_targets: int, first_row: int = 0) -> Tensor:
@@ -67,16 +74,29 @@ def table_logits(
     named = [[str(name).strip() for name in target] for target in targets]
     known = {str(name).strip() for name in classes}.union(*named)
     table = read_table(file, known, is_header=partial(_is_header, file, known), floats=True)
-    columns = table.other_columns()
-    ids, remarks = table.named_as_ids(columns, known), _remarks(table, columns, named, known)
-    columns = [column for column in columns if column not in ids and column not in remarks]
-    ids = ids or table.varied(remarks) or _numeric_id(table, columns, len(targets), known)
-    columns = [column for column in columns if column not in ids]
+    columns, keyed = table.other_columns(), keyed_columns(table)
+    if chosen := keyed or class_columns(table, columns, named, known):
+        others = [column for column in columns if column not in chosen]
+        columns, others = (
+            chosen,
+            [column for column in others if column not in bystanders(table, others, known)],
+        )
+        ids = table.named_as_ids(others, known) or table.varied(others)
+    else:
+        # A table of nothing but predicted classes is refused for its cells.
+        beside = bystanders(table, columns, known)
+        columns = [column for column in columns if column not in beside] or columns
+        ids, remarks = table.named_as_ids(columns, known), _remarks(table, columns, named, known)
+        columns = [column for column in columns if column not in ids and column not in remarks]
+        ids = ids or table.varied(remarks) or _numeric_id(table, columns, len(targets), known)
+        columns = [column for column in columns if column not in ids]
     if not columns:
         raise file.refusal("there is no column of outputs. Save one per target, or set `separator`.")
     values = [table.numbers(column) for column in columns]
     _refuse_split_decimals(table)
     _require_width(table, columns, named, known)
+    if kind == "logits" and not keyed:
+        refuse_labels_as_logits(table, columns, known)
     flip = False
     if table.names is not None:
         names = [table.names[column] for column in columns]
@@ -160,8 +180,12 @@ def _require_width(table: Table, columns: list[int], targets: TextTargets, class
         remedy = f"List the header's classes, {listing(names)}, as the chart's `targets`."
     elif len(columns) > len(targets):
         extra = [name for name in names if name not in classes]
-        remedy = f"Remove the columns that are not outputs{f' (among {listing(extra)})' if extra else ''}, "
-        remedy += "name an id column with `id`, or declare one target per output."
+        remedy = (
+            f"Remove the columns that are not outputs{f' (among {listing(extra, 20)})' if extra else ''}, "
+        )
+        remedy += (
+            "pick the outputs with `key`, name an id column with `id`, or declare one target per output."
+        )
     else:
         remedy = "Declare one target per output with `targets`."
     raise table.file.refusal(

@@ -1,20 +1,30 @@
 """A whole pool: the evidence to fit a rule on, and the outputs to vote on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from logifold.pools.formats.arrays import read_array
 from logifold.pools.labels import label_positions
 from logifold.pools.manifest import Manifest, read_manifest
 from logifold.pools.output_cache import OutputCache, Reader
-from logifold.pools.outputs import table_logits
-from logifold.pools.rows import Rows, align
-from logifold.voting.evidence import Evidence, mark_calibration
-from logifold.voting.outputs import LazyLogits, Logits
-from logifold.voting.promise.row_checks import require_home_rows, warn_if_chance, warn_of_rows
+from logifold.pools.outputs import file_logits
+from logifold.pools.rows import Rows, align, stacked
+from logifold.voting.evidence import Evidence, mark_groups
+from logifold.voting.outputs import LazyLogits, Logits, require_same_kind
+from logifold.voting.promise.row_checks import (
+    require_home_rows,
+    warn_if_chance,
+    warn_if_probabilities,
+    warn_of_rows,
+)
 from logifold.voting.targets import name_targets
+
+_FLOOR = -14.0
 
 
 @dataclass(frozen=True)
@@ -26,44 +36,66 @@ class Pool:
         test: Per chart, (rows, targets) logits of the rows to predict, read when they are asked for.
         test_labels: (rows,) class positions, if the pool has test labels.
         test_ids: The ids of the rows to predict, if a file has an id column.
+        val_ids: Those of the validation rows.
+        test_order: (rows,) positions that put the test rows in the order of the first chart's file, if the
+            labels' file has put them in another.
     """
 
     evidence: Evidence
     test: Logits
     test_labels: Tensor | None
     test_ids: list[str] | None
+    val_ids: list[str] | None = None
+    test_order: Tensor | None = None
 
 
 def read_pool(path: str | Path, seed: int = 0) -> Pool:
     """Read and check the pool that a manifest describes. ``seed`` draws the calibration rows."""
-    manifest = read_manifest(Path(path))
+    return load_pool(read_manifest(Path(path)), seed)
+
+
+def load_pool(manifest: Manifest, seed: int = 0, out_of_fold: bool = False) -> Pool:
+    """The same for a manifest at hand. A column of folds, or a file for each, implies ``out_of_fold``."""
     atlas = manifest.atlas
     # A mistyped path should not have to wait for large files to be read.
     for files in (manifest.labels, *manifest.outputs.values()):
-        for file in files.values():
+        for file in chain.from_iterable(files.values()):
             file.require()
     cache = OutputCache()
-    logits, labels, _ = _read_split(manifest, "val", cache)
+    logits, labels, rows, _ = _read_split(manifest, "val", cache)
     assert labels is not None
-    test, test_labels, test_ids = _read_split(manifest, "test", cache)
+    test, test_labels, test_rows, order = _read_split(manifest, "test", cache)
     atlas.require_cover()
     for name, targets in atlas.charts.items():
         require_home_rows(name, targets, labels, len(atlas.classes))
     for name, targets in atlas.charts.items():
+        if manifest.kinds[name] == "logits":
+            known, new = (each.read(name, slice(0, 1000)) for each in (logits, test))
+            require_same_kind(name, known, new)
+            warn_if_probabilities(name, known)
         warn_if_chance(name, logits[name], targets, labels, len(atlas.classes))
-    evidence = Evidence(atlas, logits, labels, mark_calibration(len(labels), seed=seed))
+    groups = None if rows.groups is None else torch.from_numpy(np.unique(rows.groups, return_inverse=True)[1])
+    marks = mark_groups(torch.arange(len(labels)) if groups is None else groups, seed=seed)
+    evidence = Evidence(
+        atlas, logits, labels, marks, groups=groups, out_of_fold=out_of_fold or rows.has_folds
+    )
     warn_of_rows(evidence)
-    return Pool(evidence, test, test_labels, test_ids)
+    return Pool(evidence, test, test_labels, test_rows.ids, rows.ids, order)
 
 
 def _read_split(
     manifest: Manifest, split: str, cache: OutputCache
-) -> tuple[Logits, Tensor | None, list[str] | None]:
+) -> tuple[LazyLogits, Tensor | None, Rows, Tensor | None]:
+    """The logits, the labels and the rows, and the positions that give the first chart's order."""
     files: list[Rows] = []
     labels = None
     if split in manifest.labels:
-        labels, rows = label_positions(manifest.labels[split], manifest.atlas.classes)
-        files.append(rows)
+        parts, own = zip(
+            *(label_positions(file, manifest.atlas.classes) for file in manifest.labels[split]), strict=True
+        )
+        labels, files = torch.cat(parts), [stacked(own) if len(own) > 1 else own[0]]
+        if files[0].file.groups is not None and files[0].groups is None:
+            raise files[0].file.refusal("`groups` names a column, so the labels must be a table.")
     readers: dict[str, Reader] = {}
     for name in manifest.atlas.charts:
         readers[name], rows = _read_chart(manifest, split, name, cache)
@@ -75,14 +107,31 @@ def _read_split(
         order = order_of[name]
         return readers[name](rows if order is None else order[rows])
 
-    return LazyLogits(readers, files[0].count, read), labels, ids
+    whole = replace(files[0], ids=ids, has_folds=any(rows.has_folds for rows in files))
+    first = orders[-len(readers)]
+    is_identified = all(rows.ids is not None for rows in files)
+    back = first.argsort() if first is not None and is_identified else None
+    return LazyLogits(readers, whole.count, read), labels, whole, back
 
 
 def _read_chart(manifest: Manifest, split: str, name: str, cache: OutputCache) -> tuple[Reader, Rows]:
-    file, kind = manifest.outputs[split][name], manifest.kinds[name]
+    files, kind = manifest.outputs[split][name], manifest.kinds[name]
     classes, targets = manifest.atlas.classes, manifest.atlas.charts[name]
-    if file.is_table:
-        logits, rows = table_logits(file, name_targets(classes, targets), kind=kind, classes=classes)
-        return cache.put(logits, file), rows
-    array, rows = read_array(file)
-    return cache.put_array(array, file, kind=kind, n_targets=len(targets)), rows
+    if len(files) == 1 and not files[0].is_table:
+        array, rows = read_array(files[0])
+        return cache.put_array(array, files[0], kind=kind, n_targets=len(targets)), rows
+    named = name_targets(classes, targets)
+    parts, own = zip(*(file_logits(file, named, kind=kind, classes=classes) for file in files), strict=True)
+    if len(files) == 1:
+        return cache.put(parts[0], files[0]), own[0]
+    if split == "val" or (own[0].ids and own[1].ids and set(own[0].ids).isdisjoint(own[1].ids)):
+        return cache.put(torch.cat(parts), files[0]), stacked(own)
+    # Every fold has answered all the test rows. Their logits are averaged, as those of `Folds` are.
+    ids, orders = align(own, labelled=False)
+    ordered = (part if order is None else part[order] for part, order in zip(parts, orders, strict=True))
+    if kind != "logits":
+        # One fold's exact zero must not veto what the others are sure of.
+        ordered = (part.clamp(min=_FLOOR) for part in ordered)
+    return cache.put(torch.stack([part.double() for part in ordered]).mean(0), files[0]), replace(
+        own[0], ids=ids
+    )

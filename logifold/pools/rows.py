@@ -23,6 +23,8 @@ class Rows:
         ids: Their ids, all different.
         numbered_from: The first number of an index that merely counts the rows.
         note: How the first line was read, which explains a count that is off by one.
+        has_folds: Whether the rows are seen to be answered out of fold.
+        groups: Each row's group.
     """
 
     file: File
@@ -30,6 +32,8 @@ class Rows:
     ids: list[str] | None = None
     numbered_from: int | None = None
     note: str = ""
+    has_folds: bool = False
+    groups: list[str] | None = None
 
 
 def identified_rows(file: File, ids: list[str], note: str = "") -> Rows:
@@ -45,6 +49,30 @@ def identified_rows(file: File, ids: list[str], note: str = "") -> Rows:
         raise file.refusal(f"the id {listing(repeated, 3)} is on several rows. {remedy}")
     # Every chart repeats the same ids, so they are stored once.
     return Rows(file, len(ids), [sys.intern(name) for name in ids], note=note)
+
+
+def stacked(parts: Sequence[Rows]) -> Rows:
+    """The rows of several folds' files, end to end."""
+    first, place = parts[0], dict[str, File]()
+    if len({part.ids is None for part in parts}) > 1:
+        raise first.file.refusal(
+            "only some of the folds' files have ids. Give them all ids, or set `id: false`."
+        )
+    for part in parts:
+        if twice := [name for name in part.ids or () if name in place]:
+            raise part.file.refusal(
+                f"the id {listing(twice, 3)} is in {place[twice[0]].path.name} too. Each row belongs to one "
+                f"fold."
+            )
+        place |= dict.fromkeys(part.ids or (), part.file)
+    groups = first.groups and [group for part in parts for group in part.groups or ()]
+    return Rows(
+        first.file,
+        sum(part.count for part in parts),
+        first.ids and list(place),
+        has_folds=True,
+        groups=groups,
+    )
 
 
 def order_by_id(ids: Sequence[str], wanted: Sequence[str], source: str, other: str) -> Tensor:

@@ -1,7 +1,8 @@
 """An outcome with its views and its page."""
 
 from logifold.report.html.page import render
-from logifold.report.outcome import Observations, Outcome, Panel, fit_rivals
+from logifold.report.outcome import Outcome
+from logifold.report.panel import Observations, Panel, fit_rivals
 from logifold.report.views.assembly import make_views
 from logifold.report.views.comparison import verdict
 from logifold.report.views.view import View

@@ -1,4 +1,4 @@
-"""The vote beside its rivals and the plain baselines, on the same rows."""
+"""The figures of a panel's answers."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,128 +10,23 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
+from logifold.report.panel import Observations, Panel
+from logifold.report.words import some
 from logifold.society.society import Society
-from logifold.voting.baselines import baseline_predictions, class_probabilities, overall_accuracy
+from logifold.voting.deciding.metrics import METRICS, class_scores, from_tallies, tallies
 from logifold.voting.domains import LEVELS
-from logifold.voting.evidence import Evidence
-from logifold.voting.outputs import Logits, chunks, count_rows
 from logifold.voting.promise.certificate import disproves
-from logifold.voting.promise.copies import TOLERATED, row_keys, shared_rows
-from logifold.voting.rule import Rule
-from logifold.voting.rules import RIVALS
+from logifold.voting.promise.copies import TOLERATED, shared_rows
+from logifold.voting.scores import binary_auroc, log_loss, paired_interval
+from logifold.voting.shift.alarm import Reference, Shift
+from logifold.voting.shift.estimate import Estimate, estimate_accuracy
 from logifold.voting.vote import Vote
+from logifold.voting.wrong_labels import Suspects
 
-#: How many of the best charts are followed row by row, and how many of each row's weightiest.
-LEADERS, SPEAKERS = 3, 8
-
-
-def fit_rivals(rule: Rule, fit: Callable[[str], Rule]) -> list[Rule]:
-    """The other rules that a report shows, where they apply."""
-    rivals = []
-    for name in sorted(RIVALS - {rule.name}):
-        with suppress(LogifoldError):
-            rivals.append(fit(name))
-    return rivals
-
-
-@dataclass
-class Observations:
-    """All that a report needs of each row, so that no chart's outputs have to be kept.
-
-    Attributes:
-        vote: The chosen rule's.
-        columns: Tensors whose first axis is the rows: ``prediction/METHOD`` for each method, and the refined
-            vote's ``level/prediction`` and ``level/certain``, each (rows, levels). The best charts'
-            ``leader/prediction`` and ``leader/confidence`` are (rows, leaders). Where the rule gives reasons,
-            ``speaker/chart``, ``said``, ``certainty`` and ``weight`` are (rows, speakers), weightiest first.
-            ``row/key`` is a hash of the best charts' outputs.
-    """
-
-    vote: Vote
-    columns: dict[str, Tensor]
-
-    def __getitem__(self, rows: Tensor) -> "Observations":
-        return Observations(self.vote[rows], {key: column[rows] for key, column in self.columns.items()})
-
-    @staticmethod
-    def concatenate(parts: Sequence["Observations"]) -> "Observations":
-        """Join observations end to end."""
-        columns = {key: torch.cat([part.columns[key] for part in parts]) for key in parts[0].columns}
-        return Observations(Vote.concatenate([part.vote for part in parts]), columns)
-
-    def _tensors(self) -> list[Tensor]:
-        values = (*vars(self.vote).values(), *self.columns.values())
-        return [value for value in values if isinstance(value, Tensor)]
-
-
-class Panel:
-    """The chosen rule, its rivals and the baselines, all fitted to the same evidence."""
-
-    def __init__(self, evidence: Evidence, rule: Rule, rivals: Sequence[Rule]) -> None:
-        self.evidence, self.rule = evidence, rule
-        self.rules = {each.name: each for each in (rule, *rivals)}
-        ranked = sorted(evidence.atlas.charts, key=lambda chart: -overall_accuracy(evidence, chart))
-        self.best_chart, self.leaders = ranked[0], ranked[:LEADERS]
-
-    @property
-    def levelled(self) -> Any:
-        """The rule that gives the paper's table, if one has ``by_level`` and a ``tree`` as `Refined` does."""
-        return next((rule for rule in reversed(self.rules.values()) if hasattr(rule, "by_level")), None)
-
-    def to(self, device: torch.device | str) -> "Panel":
-        """Move the rules."""
-        for rule in self.rules.values():
-            rule.to(device)
-        return self
-
-    def observe(self, logits: Logits) -> Observations:
-        """Let every method answer, reading each chunk of the logits once. The result is on the CPU."""
-        width = sum(map(len, self.evidence.atlas.charts.values()))
-        parts = ((rows, self._observe(dict(chunk))) for rows, chunk in chunks(logits, width))
-        _, whole = next(parts)
-        if (n_rows := count_rows(logits)) > len(whole.vote):
-            # Parts kept for joining would lie among each chunk's freed memory and stop its reuse.
-            whole = whole[torch.arange(n_rows).clamp_(max=len(whole.vote) - 1)]
-        for rows, part in parts:
-            for tensor, values in zip(whole._tensors(), part._tensors(), strict=True):
-                tensor[rows] = values
-        return whole
-
-    def _observe(self, logits: Logits) -> Observations:
-        votes = {name: rule.vote(logits) for name, rule in self.rules.items()}
-        predictions = {name: vote.prediction for name, vote in votes.items()}
-        predictions |= baseline_predictions(self.evidence.atlas, logits, self.best_chart)
-        columns = {f"prediction/{method}": prediction for method, prediction in predictions.items()}
-        if (levelled := self.levelled) is not None:
-            levels = levelled.by_level(logits)
-            columns |= {"level/prediction": levels.prediction, "level/certain": levels.certain}
-        tops = [class_probabilities(self.evidence.atlas, name, logits[name]).max(1) for name in self.leaders]
-        columns["leader/confidence"] = torch.stack([top.values for top in tops], dim=1).float()
-        columns["leader/prediction"] = torch.stack([top.indices for top in tops], dim=1)
-        columns |= {"row/key": self.keys(logits), **self._speakers(logits)}
-        return Observations(
-            votes[self.rule.name].to("cpu"), {key: value.cpu() for key, value in columns.items()}
-        )
-
-    def keys(self, logits: Logits) -> Tensor:
-        """A (rows,) hash by which a row is known again."""
-        return row_keys(torch.cat([logits[name].float() for name in self.leaders], dim=1))
-
-    @torch.no_grad()
-    def _speakers(self, logits: Logits) -> dict[str, Tensor]:
-        if type(self.rule).reasons is Rule.reasons:
-            return {}
-        with torch.autocast(self.rule.device.type, enabled=False):
-            reasons = self.rule.reasons(logits)
-        weight, chart = reasons.weight.nan_to_num().sort(dim=1, descending=True, stable=True)
-        chart = chart[:, :SPEAKERS]
-        return {
-            "speaker/chart": chart.int(),
-            "speaker/said": reasons.said.gather(1, chart).int(),
-            "speaker/certainty": reasons.certainty.gather(1, chart),
-            # A copy, since a slice would keep every chart's weight alive.
-            "speaker/weight": weight[:, :SPEAKERS].clone(),
-        }
+#: Points of recall, as a fraction, that a class must lose for the report to speak of it.
+MUCH_RECALL = 0.1
+#: The most rows that are listed as wrongly labelled, and the fewest rows or groups that can tell.
+MOST_SUSPECTS, FEWEST_JUDGES = 1000, 8
 
 
 def share(mask: Tensor) -> float | None:
@@ -147,6 +42,8 @@ class Outcome:
         ids: One per row, where the data has them.
         society: Where the charts come from, if not from a pool.
         read_inputs: Gives the inputs at some rows, stacked, or ``None`` if they are not one tensor.
+        validation_ids: Those of the validation rows, if the charts come from a pool.
+        read_validation: Like ``read_inputs``, for the validation rows.
     """
 
     panel: Panel = field(repr=False)
@@ -155,6 +52,8 @@ class Outcome:
     ids: Sequence[str] | None = field(default=None, repr=False)
     society: Society | None = None
     read_inputs: Callable[[Tensor], Tensor | None] | None = field(default=None, repr=False)
+    validation_ids: list[str] | None = field(default=None, repr=False)
+    read_validation: Callable[[Tensor], Tensor | None] | None = field(default=None, repr=False)
 
     @property
     def vote(self) -> Vote:
@@ -193,6 +92,86 @@ class Outcome:
             return {}
         return {method: share(self.is_right(said)) or 0.0 for method, said in self.predictions.items()}
 
+    @cached_property
+    def scores(self) -> dict[str, dict[str, float]]:
+        """Per method, each named metric, and the goal's function or mean cost if it has one."""
+        if (labels := self.labels) is None:
+            return {}
+        goal, classes, scores = self.panel.rule.goal, self.vote.classes, {}
+        for method, said in self.predictions.items():
+            counts = tallies(labels, said, len(classes))
+            scores[method] = {metric: from_tallies(metric, counts) for metric in METRICS}
+            if goal.costs is not None or callable(goal.metric):
+                scores[method][goal.name] = goal.judge(labels, said, classes) * (
+                    1 if goal.costs is None else -1
+                )
+        return scores
+
+    def per_class(self) -> list[dict[str, Any]]:
+        """Each class's rows, and the vote's recall, precision and F1 on it. There must be labels."""
+        assert self.labels is not None
+        own, best = (
+            tallies(self.labels, said, len(self.vote.classes))
+            for said in (self.vote.prediction, self.predictions["best_chart"])
+        )
+        columns = class_scores(own) | {"best_chart_recall": class_scores(best)["recall"]}
+        values = {key: [None if x != x else x for x in column.tolist()] for key, column in columns.items()}
+        return [
+            {"class": name, "rows": int(size), **{key: column[place] for key, column in values.items()}}
+            for place, (name, size) in enumerate(zip(self.vote.classes, own[1].tolist(), strict=True))
+        ]
+
+    def recall_lost(self) -> str | None:
+        """A sentence if the vote gives up much of a rare class that the best chart finds."""
+        goal, atlas = self.panel.rule.goal, self.panel.evidence.atlas
+        if self.labels is None or goal.moves_answers or not atlas.is_complete(self.panel.best_chart):
+            return None
+        sizes, lost = self.panel.evidence.labels.bincount(minlength=len(atlas.classes)).tolist(), []
+        for position, row in enumerate(self.per_class()):
+            is_rare = sizes[position] < 0.75 * sum(sizes) / len(sizes)
+            if row["rows"] and is_rare and row["best_chart_recall"] - row["recall"] >= MUCH_RECALL:
+                rows = self.labels == position
+                best, own = (said[rows] for said in (self.predictions["best_chart"], self.vote.prediction))
+                if paired_interval(best == position, own == position, 1 - 0.05 / len(sizes))[1] > 0:
+                    lost.append(
+                        f"{row['class']!r} ({row['recall']:.0%}, from {row['best_chart_recall']:.0%})"
+                    )
+        return (
+            f"The vote finds less than the best chart does of {some(lost, 4)}, since it learns which "
+            f"classes are rare. If they matter as much as the others, set metric=balanced_accuracy."
+            if lost
+            else None
+        )
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self.panel.rule, self.panel.evidence)
+
+    @cached_property
+    def shift(self) -> Shift:
+        """Whether these rows differ from the validation rows. It needs no labels."""
+        return self._reference.compare(self._reference.totals(self.vote))
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """The accuracy, as far as it can be told without labels."""
+        return estimate_accuracy(self._reference, self.vote, self.shift)
+
+    @cached_property
+    def wrong_labels(self) -> list[dict[str, Any]]:
+        """The validation rows that a vote, not fitted on them, gives to another class, surest first."""
+        evidence = self.panel.evidence
+        if int(evidence.independent().sum()) < FEWEST_JUDGES:
+            return []
+        # The voters were chosen on these rows, but leave little to a chart with no weight, and cost far less.
+        voters = evidence.charts(getattr(self.panel.rules.get("glued"), "voters", evidence.atlas.charts))
+        with suppress(LogifoldError):
+            voters.atlas.require_cover()
+            evidence = voters
+        ids = self.validation_ids or getattr(self.society and self.society.validation, "sample_ids", None)
+        table: list[dict[str, Any]] = Suspects.of(evidence).table(evidence.atlas.classes, ids, MOST_SUSPECTS)
+        return [row for row in table if row["likelier_probability"] > row["label_probability"]]
+
     def levels(self) -> list[dict[str, float | None]]:
         """The paper's table: a row per level after the refined vote's last step, if that rule applies."""
         if "level/certain" not in self.observed.columns:
@@ -224,19 +203,28 @@ class Outcome:
         """The rule's promise, if it has one, and whether these labels have ``disproved`` it."""
         if not (promise := self.panel.rule.summary().get("promise")):
             return None
-        right = None if self.labels is None else self.is_right(self.vote.prediction)[self.vote.accepted]
-        if right is None or not promise.get("certified") or not disproves(right, promise["accuracy"]):
+        vote, scopes = self.vote, {"": self.vote.accepted}
+        if self.labels is None or not promise.get("certified"):
             return {**promise, "disproved": False}
-        message = (
-            f"The promise does not hold on these rows: {share(right):.2%} of the {len(right):,} accepted "
-            f"answers are right, which falls short of {100 * promise['accuracy']:.10g}% by more than chance. "
-            "They differ from the validation rows, or a chart was trained on those."
-        )
-        return {**promise, "disproved": True, "message": message}
+        if promise.get("classes"):
+            answered = vote.prediction[vote.accepted].unique().tolist()
+            scopes = {f" of {vote.classes[c]!r}": vote.accepted & (vote.prediction == c) for c in answered}
+        for scope, rows in scopes.items():
+            if disproves(right := self.is_right(vote.prediction)[rows], promise["accuracy"], len(scopes)):
+                message = (
+                    f"The promise does not hold on these rows: {share(right):.2%} of the {len(right):,} "
+                    f"accepted answers{scope} are right, which falls short of "
+                    f"{100 * promise['accuracy']:.10g}% by more than chance. They differ from the "
+                    f"validation rows, or a chart was trained on those."
+                )
+                return {**promise, "disproved": True, "message": message}
+        return {**promise, "disproved": False}
 
     def alarms(self) -> list[str]:
         """A sentence for each reason not to take the figures, or the promise, at their word."""
         alarms = [promise["message"]] if (promise := self.promise()) and promise["disproved"] else []
+        if self.shift.is_unexpected(self.panel.rule):
+            alarms.append(self.shift.message)
         if self.fitted_rows:
             alarms.append(
                 f"{self.fitted_rows:,} of these {len(self.vote):,} rows are validation rows, on which the "
@@ -249,8 +237,15 @@ class Outcome:
         accuracy = self.accuracy()
         scalars = {f"accuracy_{method}": value for method, value in accuracy.items()}
         scalars["coverage"] = share(self.vote.accepted) or 0.0
+        scalars |= {"shift_alarm": float(self.shift.alarm), "estimated_accuracy": self.estimate.accuracy}
         if self.labels is not None:
-            scalars["accuracy"] = accuracy[self.panel.rule.name]
+            scalars |= self.scores[self.panel.rule.name]
+            scalars["log_loss"] = log_loss(self.vote.probabilities, self.labels)
+            if (
+                len(self.vote.classes) == 2
+                and (area := binary_auroc(self.vote.probabilities[:, 1], self.labels)) is not None
+            ):
+                scalars["auroc"] = area
             if (accepted := share(self.is_right(self.vote.prediction)[self.vote.accepted])) is not None:
                 scalars["accepted_accuracy"] = accepted
             if (promise := self.promise()) and promise.get("certified"):
@@ -274,6 +269,10 @@ class Outcome:
             accuracy = self.accuracy()
             report["complete_average"] = accuracy.pop("complete_average", None)
             report |= {"accuracy": accuracy, "accepted_accuracy": scalars.get("accepted_accuracy")}
+            report |= {"scores": self.scores, "log_loss": scalars["log_loss"], "auroc": scalars.get("auroc")}
+            report |= {"per_class": self.per_class(), "recall_lost": self.recall_lost()}
+        report |= {"metric": rule.goal.name, "prior": self.vote.prior}
+        report |= {"shift": self.shift.summary(), "estimate": self.estimate.summary()}
         report["levels"] = self.levels()
         for each in reversed(self.panel.rules.values()):
             report |= each.summary()

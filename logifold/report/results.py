@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from logifold.files import transaction
@@ -23,16 +23,38 @@ def cell(text: object) -> str:
     return f"'{text}" if formula else text
 
 
+def _csv(header: Iterable[object], lines: Iterable[Iterable[object]]) -> bytes:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(map(cell, header))
+    writer.writerows(lines)
+    # An id may be a file's name that is not valid UTF-8.
+    return text.getvalue().encode(errors="replace")
+
+
+def json_file(content: object) -> bytes:
+    """Plain data as a result file holds it."""
+    return json.dumps(content, indent=1, ensure_ascii=False).encode()
+
+
 def predictions_csv(vote: Vote, rows: Sequence[object] | None = None) -> bytes:
     """``row,prediction,confidence,accepted`` in input order. Rows are numbered from 0 unless named."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["row", "prediction", "confidence", "accepted"])
     names = [cell(name) for name in vote.classes]
     columns = (vote.prediction.tolist(), vote.confidence.tolist(), vote.accepted.tolist())
-    for row, prediction, confidence, accepted in zip(rows or range(len(vote)), *columns, strict=True):
-        writer.writerow([cell(row), names[prediction], f"{confidence:.6f}", str(accepted).lower()])
-    return text.getvalue().encode()
+    lines = (
+        (cell(row), names[prediction], f"{confidence:.6f}", str(accepted).lower())
+        for row, prediction, confidence, accepted in zip(rows or range(len(vote)), *columns, strict=True)
+    )
+    return _csv(["row", "prediction", "confidence", "accepted"], lines)
+
+
+def vote_files(vote: Vote, rows: Sequence[object] | None, probabilities: bool) -> dict[str, bytes]:
+    """``predictions.csv``, ``probabilities.csv`` if asked for, and ``prior.json`` if there is one."""
+    files = {"predictions.csv": predictions_csv(vote, rows)}
+    if probabilities:
+        pairs = zip(rows or range(len(vote)), vote.probabilities.numpy(), strict=True)
+        lines = ([cell(row), *(f"{share:.7g}" for share in shares.tolist())] for row, shares in pairs)
+        files["probabilities.csv"] = _csv(["row", *vote.classes], lines)
+    return files | ({"prior.json": json_file(vote.prior)} if vote.prior else {})
 
 
 def write_files(out: Path, files: Mapping[str, bytes]) -> None:
@@ -42,11 +64,15 @@ def write_files(out: Path, files: Mapping[str, bytes]) -> None:
             staged.write(out / name, data)
 
 
-def result_files(evaluation: Evaluation, rows: Sequence[object] | None = None) -> dict[str, bytes]:
+def result_files(evaluation: Evaluation, probabilities: bool = False) -> dict[str, bytes]:
     """The contents of the results, by file name."""
-    return {
-        "predictions.csv": predictions_csv(evaluation.vote, rows),
-        "report.json": json.dumps(evaluation.report(), indent=1, ensure_ascii=False).encode(),
-        # An id may be a file's name that is not valid UTF-8.
+    keys = ["id", "label", "likelier", "label_probability", "likelier_probability"]
+    suspects = (
+        [cell(row[key]) for key in keys[:3]] + [f"{row[key]:.6f}" for key in keys[3:]]
+        for row in evaluation.wrong_labels
+    )
+    return vote_files(evaluation.vote, evaluation.ids, probabilities) | {
+        "wrong_labels.csv": _csv(keys, suspects),
+        "report.json": json_file(evaluation.report()),
         "report.html": evaluation.html().encode(errors="replace"),
     }

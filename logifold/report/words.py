@@ -47,3 +47,16 @@ def some(names: list[Any], most: int = 6) -> str:
 def method_name(method: str) -> str:
     """A baseline or a rule in words."""
     return BASELINES.get(method, f"{method} vote")
+
+
+def metric_words(metric: str) -> str:
+    """A metric's key in words."""
+    return {"balanced_accuracy": "balanced accuracy", "macro_f1": "macro-F1", "cost": "mean cost"}.get(
+        metric, metric
+    )
+
+
+def mix_words(prior: dict[Any, float]) -> str:
+    """An estimated mix of classes, commonest first."""
+    shares = [f"{name} {percent(prior[name], 1)}" for name in sorted(prior, key=lambda name: -prior[name])]
+    return f"The mix of classes is estimated as {some(shares, 10)}. To reuse it, set `prior` to prior.json."

@@ -4,6 +4,7 @@ from .data_record import remember_data as remember_data
 from .data_record import settings_with_data as settings_with_data
 from .finishing import console as console
 from .finishing import deliver as deliver
+from .finishing import deliver_pool as deliver_pool
 from .steps import check_step as check_step
 from .steps import choose_step as choose_step
 from .steps import train_step as train_step

@@ -23,6 +23,7 @@ from logifold.runs.trainers import TrainerSettings, make_trainer
 from logifold.society.inference.loading import Build
 from logifold.society.membership import Committee
 from logifold.society.society import Society
+from logifold.training.folds import Folds
 from logifold.training.module import LogifoldModule
 from logifold.training.wandb.artifacts import log_society
 
@@ -52,6 +53,8 @@ class Run:
                 "Take it out of `include`, or choose another `out`."
             )
         data, included = load_data(settings.data), {}
+        goal = settings.make_rule().goal
+        goal.cost_matrix(data.classes), goal.shares(data.classes)
         plans = plan_charts(settings, data)
         for other in settings.include:
             name, own = Path(other).stem, asdict(settings)
@@ -71,7 +74,8 @@ class Run:
         """Do whatever an earlier run with the same ``out`` has not finished."""
         settings, data = self.settings, self.data
         society = Society(settings.folder / "society", data.classes, seed=settings.seed)
-        if (validation := society.validation) is not None:
+        folds = Folds(society, data.pooled(), settings.folds, seed=settings.seed) if settings.folds else None
+        if (validation := society.validation) is not None and folds is None:
             validation.require_same(
                 data.val.labels, data.val.sample_ids, [*self.included, *settings.charts][0]
             )
@@ -80,7 +84,11 @@ class Run:
             if f"include {name}" not in society.read_note("finished"):
                 Sharing(society, data, settings).include(name, run.build(), run.data)
         for plan in self.plans:
-            train_chart(plan, society, data, settings)
+            if folds is None:
+                train_chart(plan, society, data, settings)
+            for fold in folds or ():
+                train, val = (part.dataset.select(part.indices) for part in (fold.train, fold.val))  # type: ignore[attr-defined]
+                train_chart(plan, society, data.replace(train=train, val=val), settings, fold)
         take_steps(society, data, settings)
         return society
 
@@ -102,7 +110,7 @@ def evaluate_society(
     build: Build | None = None,
 ) -> None:
     """Test the society on the data's test split, and `deliver` on rank 0."""
-    module = LogifoldModule(society, settings.rule, settings.accuracy, committee, build)
+    module = LogifoldModule(society, settings.make_rule(), settings.accuracy, committee, build)
     with open_logger(settings, "evaluation") as logger:
         trainer = make_trainer(settings.trainer, logger=logger, fast_dev_run=False)
         trainer.test(module, datamodule=data, verbose=False)

@@ -13,6 +13,7 @@ from logifold.data.images import ImageData
 from logifold.errors import LogifoldError
 from logifold.files import fingerprint
 from logifold.models import build_network, describe_network, prime_network
+from logifold.models.views import plan_views
 from logifold.runs.config import RunSettings
 from logifold.runs.finishing import console
 from logifold.runs.loggers import open_logger
@@ -23,6 +24,7 @@ from logifold.society.admission.keep import Keep
 from logifold.society.member import Lineage, check_name
 from logifold.society.society import Society
 from logifold.training.chart import Chart
+from logifold.training.folds import Fold
 from logifold.training.harvest.callback import Harvest
 from logifold.training.ranks import on_rank_zero
 from logifold.training.recipe import Recipe
@@ -57,25 +59,36 @@ def plan_charts(settings: RunSettings, data: ImageData) -> list[Plan]:
         Keep.parse(chart.keep)
         recipe = read_settings(Recipe, [], asdict(settings.recipe), chart.recipe)
         targets = name_targets(data.classes, atlas[name])
-        plans.append(Plan(name, targets, network, epochs, recipe, chart.keep, chart.training))
+        options = {
+            key: getattr(settings if getattr(chart, key) is None else chart, key)
+            for key in ("average", "views")
+        }
+        plan_views(options["views"])
+        if settings.metric not in (None, "accuracy") and (chart.keep is not None or any(options.values())):
+            options["metric"] = settings.metric
+        options = {key: value for key, value in options.items() if value}
+        plans.append(Plan(name, targets, network, epochs, recipe, chart.keep, chart.training, options))
     if not settings.grow and not settings.include:
         Atlas(tuple(data.classes), atlas).require_cover()
     return plans
 
 
-def train_chart(plan: Plan, society: Society, data: ImageData, settings: RunSettings) -> None:
+def train_chart(
+    plan: Plan, society: Society, data: ImageData, settings: RunSettings, fold: Fold | None = None
+) -> None:
     """Train and harvest one chart, from its last checkpoint if any, unless it is finished or shared."""
     arguments, sharing = learning_arguments(settings), Sharing(society, data, settings)
     source = {key: getattr(data, key) for key in ("batch_size", "shift", "flip", "cutout")}
-    run_id = fingerprint([asdict(plan), source, data.train.sample_ids, settings.seed, arguments])
+    run_id = fingerprint([plan.described(), source, data.train.sample_ids, settings.seed, arguments])
     if run_id in society.read_note("finished"):
         return
     folder = settings.folder / "checkpoints" / run_id
+    title = plan.name if fold is None else f"{plan.name}, fold {fold.number}"
 
     def finish(outcome: str) -> None:
         mark_finished(society, run_id, plan.name)
         shutil.rmtree(folder, ignore_errors=True)
-        console().print(f"{plan.name}: {outcome}", soft_wrap=True)
+        console().print(f"{title}: {outcome}", soft_wrap=True)
 
     def copy() -> bool:
         if (found := sharing.copy_chart(plan, run_id)) is not None:
@@ -83,9 +96,10 @@ def train_chart(plan: Plan, society: Society, data: ImageData, settings: RunSett
         return found is not None
 
     # A chart that has begun here goes on, so that its members all come from one training.
-    if settings.share and sharing.agree(lambda: not (folder / "latest.ckpt").exists() and copy()):
+    shares = settings.share and fold is None and not plan.options
+    if shares and sharing.agree(lambda: not (folder / "latest.ckpt").exists() and copy()):
         return
-    seed_everything(int(fingerprint([plan.name, settings.seed])[:7], 16), verbose=False)
+    seed_everything(int(fingerprint([title, settings.seed])[:7], 16), verbose=False)
     chart = Chart(build_network(plan.network), data.classes, plan.targets, recipe=plan.recipe)
     rows = (chart.owner[data.train.labels] >= 0).nonzero().squeeze(1)
     rows = rows[torch.randperm(len(rows))[: plan.training.rows]]
@@ -95,7 +109,7 @@ def train_chart(plan: Plan, society: Society, data: ImageData, settings: RunSett
     lineage = Lineage(
         "harvest", settings={"recipe": asdict(plan.recipe), "rows": len(rows), "seed": settings.seed}
     )
-    harvest = Harvest(society, plan.name, keep=plan.keep)._as(run_id, lineage)
+    harvest = Harvest(society, plan.name, keep=plan.keep, fold=fold, **plan.options)._as(run_id, lineage)
     checkpoint = ModelCheckpoint(folder, "latest", enable_version_counter=False)
     resume = folder / "latest.ckpt" if (folder / "latest.ckpt").exists() else None
 
@@ -112,7 +126,8 @@ def train_chart(plan: Plan, society: Society, data: ImageData, settings: RunSett
         trainer.fit(chart, datamodule=data, ckpt_path=resume, weights_only=True)
 
     def conclude() -> None:
-        sharing.record(plan, run_id, harvest.state_dict()["seconds"])
+        if fold is None:
+            sharing.record(plan, run_id, harvest.state_dict()["seconds"])
         accuracy = float(trainer.callback_metrics.get("val/accuracy", "nan"))
         finish(f"{accuracy:.2%} on validation after {time.monotonic() - start:.0f} s")
 

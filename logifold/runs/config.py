@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
 from logifold.evolution.registry import Setting, all_operations
+from logifold.limits import MAX_FOLDS
 from logifold.runs.trainers import TrainerSettings
 from logifold.training.recipe import Recipe
 
@@ -58,6 +59,8 @@ class ChartSettings:
     #: As Harvest takes it: a count of best epochs, a least accuracy, or any of best, every and above.
     keep: Any = None
     training: TrainingData = field(default_factory=TrainingData)
+    average: bool | None = None
+    views: list[str] | None = None
 
 
 @dataclass
@@ -73,6 +76,8 @@ class GrowingSettings(TrainerSettings):
         super().__post_init__()
         if self.rule != "glued":
             raise LogifoldError("Growing a society takes no `rule`. Give it to `logifold evaluate`.")
+        for key in self.goal().keys() - {"metric"}:
+            raise LogifoldError(f"Growing a society takes no `{key}`. Give it to `logifold evaluate`.")
 
 
 @dataclass
@@ -123,11 +128,28 @@ class RunSettings(TrainerSettings):
     #: Configs that are run first, in folders beside `out`, and whose active members join this society.
     include: list[str] = field(default_factory=list)
     data: DataSettings = field(default_factory=DataSettings)
-    #: By name, each with any of targets, network, epochs, recipe, keep and training.
+    #: By name, each with any of targets, network, epochs, recipe, keep, training, average and views.
     charts: dict[str, ChartSettings] = field(default_factory=dict)
     #: For the charts that give none of their own. trainer.max_epochs overrides every chart's epochs.
     network: dict[str, Any] = field(default_factory=lambda: {"name": "fast"})
     epochs: int = 10
     recipe: Recipe = field(default_factory=Recipe)
+    #: Add the best means of each chart's weights.
+    average: bool = False
+    #: Add views of each chart's best networks: mirror, shift or both.
+    views: list[str] = field(default_factory=list)
+    #: Hold nothing out: train each chart on this many folds of the training and validation rows together.
+    folds: int | None = None
     #: Steps taken in order once the charts are trained, each an `operation` with its settings.
     grow: list[Step] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.folds is not None and not 2 <= self.folds <= MAX_FOLDS:
+            raise LogifoldError(f"`folds` must be from 2 to {MAX_FOLDS}, not {self.folds}.")
+        trains = any(getattr(all_operations().get(step.operation), "trains", False) for step in self.grow)
+        if self.folds and (trains or self.include):
+            raise LogifoldError(
+                "With `folds` every row is a validation row, so `include` and the steps of `grow` that train "
+                "would be judged on rows that they have seen. Leave out either."
+            )

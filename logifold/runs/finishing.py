@@ -1,13 +1,15 @@
 """How a command ends: write the results and print the tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from rich.console import Console
 
-from logifold.report.evaluation import Evaluation
+from logifold.pools import Pool
+from logifold.report.evaluation import Evaluation, Panel, fit_rivals
 from logifold.report.results import result_files, write_files
 from logifold.report.terminal import print_evaluation
-from logifold.runs.settings import VoteSettings
+from logifold.runs.vote_settings import VoteSettings
+from logifold.voting.rules import make_rule
 
 
 def console() -> Console:
@@ -18,10 +20,20 @@ def console() -> Console:
 def deliver(
     evaluation: Evaluation,
     settings: VoteSettings,
-    rows: Sequence[object] | None = None,
     extra: Mapping[str, bytes] | None = None,
 ) -> None:
     """Write the results and any ``extra`` files under ``out``, then print the tables."""
-    write_files(settings.folder, {**result_files(evaluation, rows), **(extra or {})})
+    write_files(settings.folder, {**result_files(evaluation, settings.probabilities), **(extra or {})})
     print_evaluation(evaluation, console())
     console().print(f"The results are in {settings.out}", soft_wrap=True)
+    console().print(f"The report is {settings.folder / 'report.html'}", soft_wrap=True)
+
+
+def deliver_pool(pool: Pool, settings: VoteSettings) -> None:
+    """Fit on a pool's validation rows, vote on its test rows, and `deliver`."""
+    rule = settings.make_rule().fit(pool.evidence, settings.accuracy)
+    panel = Panel(pool.evidence, rule, fit_rivals(rule, lambda name: make_rule(name).fit(pool.evidence)))
+    observed, labels, ids = panel.observe(pool.test), pool.test_labels, pool.test_ids
+    if (order := pool.test_order) is not None and labels is not None and ids:
+        observed, labels, ids = observed[order], labels[order], [ids[row] for row in order.tolist()]
+    deliver(Evaluation(panel, observed, labels, ids, validation_ids=pool.val_ids), settings)

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
@@ -19,41 +19,6 @@ from logifold.limits import MAX_MANIFEST_BYTES
 from logifold.runs.mistakes import check_yaml, misfits
 
 T = TypeVar("T")
-
-
-@dataclass
-class VoteSettings:
-    """What every command that votes takes."""
-
-    #: The folder of the results.
-    out: str = "results"
-    #: glued or refined.
-    rule: str = "glued"
-    #: The accuracy wanted among the accepted rows, such as 0.99.
-    accuracy: float | None = None
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        from logifold.voting.rule import check_accuracy
-        from logifold.voting.rules import make_rule
-
-        make_rule(self.rule)
-        check_accuracy(self.accuracy)
-        if not 0 <= self.seed < 2**32:
-            raise LogifoldError(f"`seed` must be from 0 to {2**32 - 1}, not {self.seed}.")
-        check_folder(self.out)
-
-    @property
-    def folder(self) -> Path:
-        """`out` as a path."""
-        return Path(self.out).expanduser()
-
-
-def check_folder(out: str) -> None:
-    """Refuse an ``out`` that cannot be a folder."""
-    folder = Path(out).expanduser()
-    if not out or any(path.is_file() for path in (folder, *folder.parents)):
-        raise LogifoldError(f"`out` must be a folder, and {out!r} cannot be one. Choose another.")
 
 
 def separate(schema: type, arguments: Sequence[str], n_positional: int) -> tuple[list[str], list[str]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -37,6 +37,12 @@ class Plan:
     recipe: Recipe
     keep: Any
     training: TrainingData
+    #: Those of Harvest's `average`, `views` and `metric` that are set.
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def described(self) -> dict[str, Any]:
+        """As plain data, which for a plan with no options is what the first release recorded."""
+        return {key: value for key, value in asdict(self).items() if key != "options" or value}
 
 
 def learning_arguments(settings: RunSettings) -> dict[str, Any]:
@@ -72,6 +78,8 @@ class Sharing:
 
     def record(self, plan: Plan, run_id: str, seconds: float) -> None:
         """Let other runs find a finished chart."""
+        if plan.options:
+            return
         epochs = [member.epoch for member in self.society.members.values() if member.run_id == run_id]
         entry = {"run_id": run_id, "seconds": round(seconds, 3), "epochs": epochs, "keep": plan.keep}
         key = self._key(plan)
@@ -131,7 +139,9 @@ class Sharing:
         owner = owners(resolve_targets(classes, plan.targets, plan.name), len(classes))
         home = data.train.select(owner[data.train.labels] >= 0)
         # The name counts, since it seeds the chart. Which epochs are kept changes none of them.
-        asked = {key: value for key, value in asdict(plan).items() if key not in ("keep", "training")}
+        asked = {
+            key: value for key, value in asdict(plan).items() if key not in ("keep", "training", "options")
+        }
         batches = [plan.training.rows, data.batch_size, data.shift, data.flip, data.cutout]
         arguments = learning_arguments(self.settings)
         return fingerprint([asked, batches, _content(home), self.settings.seed, arguments])

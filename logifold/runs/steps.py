@@ -113,6 +113,8 @@ def train_step(step: Step, society: Society, data: ImageData, settings: TrainerS
             accuracy = society.evidence([child.name]).accuracy(child.name)
             seconds = child.lineage.cost["seconds"]
             outcome = f"{child.name}: {accuracy:.2%} on validation after {seconds:.0f} s"
+        elif isinstance(outcome, list):
+            outcome = f"{listing(member.name for member in outcome) or 'No member'} joined."
         training.on_rank_zero(lambda: print(outcome, flush=True))
 
 
@@ -137,4 +139,5 @@ def _training(step: Step, data: ImageData, settings: TrainerSettings, logger: An
         keep=step.keep or "best",
         emphasis=dict(step.emphasis.items()),
         seed=settings.seed,
+        metric=settings.metric,
     )

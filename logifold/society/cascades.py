@@ -18,6 +18,7 @@ def save_cascade(society: Membership, name: str, stages: Sequence[Stage], **reco
         note.setdefault("committees", {})[check_name(name, "committee")] = members
         note.setdefault("cascades", {})[name] = {
             "n_classes": len(society.classes),
+            "reshaped": society._store.header.get("reshaped", 0),
             "stages": [asdict(stage) for stage in stages],
             **record,
         }
@@ -41,6 +42,10 @@ def stored_cascade(society: Membership, committee: Committee, rule: Rule) -> Rul
         raise LogifoldError(
             f"The committee {committee!r} was compressed for {stored['n_classes']} classes, and the society "
             f"now has {len(society.classes)}. Compress it again."
+        )
+    if stored.get("reshaped", 0) != society._store.header.get("reshaped", 0):
+        raise LogifoldError(
+            f"The classes have changed since {committee!r} was compressed. Compress it again."
         )
     # Removing a member strikes it from the committee, so another that takes its name is not mistaken for it.
     require_members(society, committee, note["committees"][committee])

@@ -1,6 +1,6 @@
 """A member's record: what it knows, where it came from, and how to run it again."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -92,6 +92,36 @@ class Member:
         if lineage.operation == "harvest" and "hardware" not in lineage.settings and "run" in (network or {}):
             network = {"hooks": {}, **content["network"]}
         return cls(**{**content, "lineage": lineage, "network": network})
+
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        """Its preprocessing as a list, in which a view comes first."""
+        return [{"name": CUSTOM}] if isinstance(self.transform, str) else self.transform or []
+
+    @property
+    def preprocessing(self) -> list[Any]:
+        """Plain data that is equal for members whose preprocessing is."""
+        return [self.steps, self.run if {"name": CUSTOM} in self.steps else None]
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether it is a mean of other members' weights, or a view of one."""
+        return self.lineage.operation in ("average", "view")
+
+    @property
+    def n_folds(self) -> int:
+        """How many folds' models it is the mean of, or 0."""
+        network = self.network or {}
+        return network["k"] if network.get("name") == "folded" else 0
+
+    def fold(self, number: int) -> "Member":
+        """The model of one of those folds, which can be run as a member is."""
+        assert self.network is not None and self.weights is not None
+        start, whole = f"folds.{number}.", self.network
+        weights = {key.removeprefix(start): x for key, x in self.weights.items() if key.startswith(start)}
+        return replace(
+            self, network=whole["parent"], place=whole["place"], kind=whole["kind"], weights=weights
+        )
 
     def references(self) -> list[str]:
         """Every stored tensor that it needs."""

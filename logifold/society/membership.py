@@ -13,7 +13,7 @@ from logifold.files import now
 from logifold.society.inference.running import Transform
 from logifold.society.member import Member
 from logifold.society.storage.store import Store
-from logifold.society.storage.validation import Validation
+from logifold.society.storage.validation import Validation as Validation
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import LazyLogits
 from logifold.voting.targets import (
@@ -36,6 +36,11 @@ class Membership:
         self.path, self._store = path, Store(path)
         # Preprocessing that cannot be stored, for as long as this object lives.
         self._transforms: dict[str, Transform] = {}
+        self._views: dict[str, Transform] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A checkpoint may hold a society that was pickled by an earlier release.
+        vars(self).update({"_views": {}} | state)
 
     @property
     def classes(self) -> list[ClassName]:
@@ -57,6 +62,18 @@ class Membership:
     def committees(self) -> dict[str, list[str]]:
         """The saved committees."""
         return self._store.read_note("committees").get("committees", {})
+
+    @property
+    def waiting(self) -> list[str]:
+        """A sentence for each run that cannot join, and so does not vote, until more folds have finished."""
+        note = self._store.read_note("folds")
+        lacking = {
+            run: [number for number in range(note["k"]) if str(number) not in done]
+            for run, done in note.get("waiting", {}).items()
+        }
+        return [
+            f"The run {run!r} lacks fold {listing(folds, 64)}." for run, folds in lacking.items() if folds
+        ]
 
     def __len__(self) -> int:
         return len(self.members)
@@ -81,10 +98,9 @@ class Membership:
         """The members' validation logits, read from disk as they are needed. Damaged ones are left out."""
         with self.snapshot() as hold:
             validation, classes, members = self._store.validation, tuple(self.classes), self.members
-            if validation is None:
-                raise LogifoldError(
-                    f"The society at {self.path} has no member yet. Harvest or add one first."
-                )
+            if validation is None or (not members and self.waiting):
+                remedy = " ".join(self.waiting) or "Harvest or add one first."
+                raise LogifoldError(f"The society at {self.path} has no member yet. {remedy}")
             names = self.select(committee)
         charts = {}
         for name in names:
@@ -100,7 +116,9 @@ class Membership:
 
         logits = LazyLogits(charts, len(validation.labels), read)
         trained = self._trained(members[name] for name in charts)
-        return Evidence(Atlas(classes, charts), logits, validation.labels, validation.calibration, trained)
+        rows = validation.labels, validation.calibration
+        folded = validation.folds is not None
+        return Evidence(Atlas(classes, charts), logits, *rows, trained, validation.groups, out_of_fold=folded)
 
     def select(self, committee: Committee = None) -> list[str]:
         """The members that a committee stands for. In a list, a run's name stands for all its members."""
@@ -141,7 +159,8 @@ class Membership:
             # A read-only folder has no writer, and takes no lock.
             with suppress(LogifoldError):
                 stack.enter_context(self._store.writing())
-            yield [*self.path.rglob("[!.]*.json"), *self.path.glob("tensors/[!.]*.safetensors")]
+            documents = (*self.path.glob("[!.]*.json"), *self.path.glob("[!.]*/[!.]*.json"))
+            yield [*documents, *self.path.glob("tensors/[!.]*.safetensors")]
 
     def read_note(self, name: str) -> dict[str, Any]:
         """Plain data that is kept with the society under a name; empty if none was written."""
@@ -159,5 +178,5 @@ class Membership:
 
     def _trained(self, members: Iterable[Member]) -> frozenset[str]:
         """The names of those that are known to have learnt from validation rows."""
-        note = self.read_note("trained")
+        note = self.read_note("trained").keys() - set(self._store.header.get("cleared", ()))
         return frozenset(member.name for member in members if (member.run_id or member.name) in note)

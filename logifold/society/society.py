@@ -10,9 +10,12 @@ from torch import Tensor
 from logifold.errors import LogifoldError, listing
 from logifold.models.calling.batches import Unpack
 from logifold.society.admission.adding import Addition
+from logifold.society.admission.class_changes import change_classes
 from logifold.society.admission.extension import extend
-from logifold.society.admission.joining import by_header
 from logifold.society.admission.mapping import LabelMapping
+from logifold.society.admission.revalidation import restore_validation, revalidate
+from logifold.society.admission.saved_outputs import new_logits
+from logifold.society.derived.ranking import ranked
 from logifold.society.fitted import fit_rule
 from logifold.society.inference.checking import check_members
 from logifold.society.inference.loading import Build, Maker, Networks
@@ -25,12 +28,11 @@ from logifold.society.summary import summary_html
 from logifold.voting.evidence import CALIBRATION_SHARE, mark_calibration
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
-from logifold.voting.targets import (
-    ClassName,
-    NamedTargets,
-    check_classes,
-)
+from logifold.voting.shift.alarm import FALSE_ALARMS
+from logifold.voting.shift.monitor import Monitor
+from logifold.voting.targets import ClassName, NamedTargets, check_classes
 from logifold.voting.vote import Reasons, Vote
+from logifold.voting.wrong_labels import Suspects
 
 
 class Society(Membership):
@@ -147,6 +149,61 @@ class Society(Membership):
         with self.snapshot():
             return fit_rule(self, make_rule(rule), check_accuracy(accuracy), committee)
 
+    def state_dict(self, member: str | None = None, fold: int | None = None) -> dict[str, Tensor]:
+        """A member's weights, which the module that was harvested or added loads with no logifold.
+
+        Args:
+            member: A member, or a run or committee whose best single network is meant. By default the best
+                of all.
+            fold: Which fold's model, for a member that is the mean of several.
+        """
+        chosen = self.best_network(member)
+        if (fold is not None or chosen.n_folds) and fold not in range(chosen.n_folds):
+            remedy = (
+                f"Give `fold`, from 0 to {chosen.n_folds - 1}." if chosen.n_folds else "Leave `fold` out."
+            )
+            raise LogifoldError(f"{chosen.name!r} is made of {chosen.n_folds or 'no'} folds. {remedy}")
+        # Equal tensors are stored once, and must not share memory in the caller's hands.
+        return {
+            key: x.clone() for key, x in self.weights(chosen if fold is None else chosen.fold(fold)).items()
+        }
+
+    def best_network(self, among: Committee = None) -> Member:
+        """The single network with the least loss outside the calibration rows, or the member named."""
+        members = self.members
+        if isinstance(among, str) and among in members and members[among].weights is not None:
+            return members[among]
+        return ranked(self, (members[name] for name in self.select(among)))[0]
+
+    def likely_wrong_labels(self, committee: Committee = None) -> list[dict[str, Any]]:
+        """Every validation row, the likeliest to be wrongly labelled first, by votes not fitted on it.
+
+        Each has its ``row``, ``id``, ``label``, the ``likelier`` class, and the probabilities of both.
+        """
+        evidence = self.evidence(committee)
+        return Suspects.of(evidence).table(
+            evidence.atlas.classes, getattr(self.validation, "sample_ids", None)
+        )
+
+    def monitor(
+        self,
+        rule: str | Rule = DEFAULT_RULE,
+        accuracy: float | None = None,
+        committee: Committee = None,
+        *,
+        window: int = 500,
+        rate: float = FALSE_ALARMS,
+    ) -> Monitor:
+        """A shift alarm for the votes that these arguments give. Call its ``update`` with each `Vote`.
+
+        Args:
+            window: How many rows are tested together.
+            rate: The chance of ever raising a false alarm.
+        """
+        with self.snapshot():
+            fitted = self.fit(rule, accuracy, committee)
+            return Monitor(fitted, self.evidence(list(fitted.atlas.charts)), window, rate)
+
     def save_committee(self, name: str, members: Sequence[str]) -> None:
         """Name a list of members or runs, which can then vote on its own. Saving it again replaces it."""
         if not (chosen := self.select(members)):
@@ -185,6 +242,44 @@ class Society(Membership):
         """Add classes and their validation rows in one step, running every member on the new rows."""
         extend(self, classes, val, build, unpack)
 
+    def revalidate(
+        self,
+        val: Any,
+        build: Build | None = None,
+        unpack: Unpack | None = None,
+        *,
+        outputs: Mapping[str, Any] | None = None,
+        join: bool = False,
+        groups: Any = None,
+    ) -> None:
+        """Run the members on fresh labelled rows, on which votes are then fitted and certified.
+
+        It happens whole or not at all, nothing is retrained, and `restore_validation` takes it back.
+
+        Args:
+            val: A loader of the rows. If no member has to be run, their labels or a file of those will do.
+            build: The networks that the society cannot rebuild, as for `LogifoldModule`.
+            unpack: Gives a batch's ``(inputs, labels)``.
+            outputs: Per member that is not to be run, its (rows, outputs) answers or their file.
+            join: Keep the present rows too.
+            groups: Per fresh row, its patient, site or the like.
+        """
+        revalidate(self, val, build, unpack, outputs=outputs or {}, join=join, groups=groups)
+
+    def restore_validation(self) -> None:
+        """Bring back the validation set from before `revalidate`. Calling it again brings back the newer."""
+        restore_validation(self)
+
+    def change_classes(self, changes: Mapping[ClassName, Any], labels: Any = None) -> None:
+        """Rename, merge, split or retire classes, whole or not at all, and without retraining.
+
+        Args:
+            changes: Per class that changes: its new name, which two may share; a list of names, to split it;
+                or ``None``, to retire it with its validation rows.
+            labels: For a split, the new class of every validation row.
+        """
+        change_classes(self, changes, labels)
+
     def check(self, val: Any = None, build: Build | None = None, unpack: Unpack | None = None) -> list[str]:
         """Read every file, and return a sentence for each thing that is wrong.
 
@@ -210,9 +305,7 @@ class Society(Membership):
             raise LogifoldError(
                 f"There are no outputs for {listing(missing)}. Give them, or pass committee=list(outputs)."
             )
-        logits = {
-            name: members[name].logits(by_header(outputs[name], members[name])) for name in rule.atlas.charts
-        }
+        logits = new_logits(self, rule.atlas.charts, outputs)
         if len(sizes := {len(values): name for name, values in logits.items()}) > 1:
             counts = ", ".join(f"{name!r} has {size:,}" for size, name in sizes.items())
             raise LogifoldError(f"Every member must answer the same rows, but {counts}.")

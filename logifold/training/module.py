@@ -1,7 +1,10 @@
 """A society as a LightningModule."""
 
+import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
+from copy import copy
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -26,12 +29,14 @@ from logifold.society.member import Member
 from logifold.society.membership import Committee
 from logifold.society.rows.loaders import label_reader
 from logifold.society.society import Society
-from logifold.training.passes import BatchVote, Pass, plan_pass, warn_without_datamodule
-from logifold.training.ranks import has_passing_ranks, on_rank_zero
+from logifold.training.passes import BatchVote, Pass, plan_pass, refuse_early_answer, warn_without_datamodule
+from logifold.training.ranks import from_every_rank, has_passing_ranks, on_rank_zero
 from logifold.training.transport import Mailbox, reach_society
 from logifold.training.wandb.dashboards import log_views
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
+from logifold.voting.shift.alarm import Reference, Shift
+from logifold.voting.shift.estimate import Estimate, estimate_accuracy
 from logifold.voting.vote import Reasons, Vote
 
 #: Inputs wait until they take this much room, so that each member is loaded once for all of them.
@@ -43,12 +48,16 @@ class LogifoldModule(LightningModule):
 
     Args:
         society: A society, or its folder.
-        rule: ``glued``, ``refined``, or a `Rule` of your own.
+        rule: ``glued``, ``refined``, or a `Rule` such as ``Glued(metric="macro_f1")``.
         accuracy: The accuracy wanted among the accepted answers.
         committee: Who votes, if not all the active members.
         build: Per run, a module or a function that makes one, for networks that the society cannot rebuild.
         unpack: Gives a batch's ``(inputs, labels)``.
         memory: Bytes of weights that stay loaded between calls of `forward`.
+
+    Attributes:
+        shift: After `gather`, whether the rows that were predicted differ from the validation rows.
+        estimate: Likewise, their accuracy as far as it can be told without labels.
     """
 
     def __init__(
@@ -66,6 +75,8 @@ class LogifoldModule(LightningModule):
         self.society = society if isinstance(society, Society) else Society(society)
         self.accuracy, self.committee, self.unpack = check_accuracy(accuracy), committee, unpack
         self._evaluation: Evaluation | None = None
+        self.shift: Shift | None = None
+        self.estimate: Estimate | None = None
         self._mail = Mailbox()
         self._networks = Networks(self.society, build, memory)
         # Held in a dict and not as submodules, where a Trainer would cast their float64 cutoffs.
@@ -80,7 +91,7 @@ class LogifoldModule(LightningModule):
         """After ``validate`` or ``test``, every method's answers in input order, on every rank."""
         if (posted := self._mail.take("evaluation")) is not None:
             (rule, *rivals), observed, labels, ids = posted
-            panel = Panel(self.society.evidence(list(rule.atlas.charts)), rule, rivals)
+            panel = Panel(self.society.evidence(list(rule.atlas.charts)), self._received(rule), rivals)
             self._evaluation = Evaluation(panel, observed, labels, ids, self.society)
         return self._evaluation
 
@@ -94,8 +105,25 @@ class LogifoldModule(LightningModule):
 
     def forward(self, inputs: Any) -> Vote:
         """Vote on a batch of raw inputs. A member runs only on the rows where the rule needs it."""
+        if self._adapts:
+            refuse_early_answer()
         self._refresh()
         return self._vote([inputs], keep=True)
+
+    @property
+    def _adapts(self) -> bool:
+        return self._rules["wanted"].goal.prior == "adapt"
+
+    def _portable(self, rule: Rule) -> Rule:
+        """A rule to send to another process. A metric may be a lambda, so `_received` puts it back there."""
+        if callable(rule.goal.metric):
+            (rule := copy(rule)).goal = replace(rule.goal, metric="accuracy")
+        return rule
+
+    def _received(self, rule: Rule) -> Rule:
+        if callable((goal := self._rules["wanted"].goal).metric):
+            rule.goal = goal
+        return rule
 
     def reasons(self, inputs: Any) -> Reasons:
         """Which members spoke on each input, what they said, and how much each counted."""
@@ -106,7 +134,8 @@ class LogifoldModule(LightningModule):
     def gather(self, predictions: Iterable[Any] | None) -> Vote:
         """Join what ``trainer.predict`` returned into one `Vote` in input order. Call it on every rank."""
         if not predictions:
-            if (vote := self._mail.take("vote")) is not None:
+            if (posted := self._mail.take("vote")) is not None:
+                vote, self.shift, self.estimate = posted
                 return vote
             raise LogifoldError(
                 "There is nothing to gather. Pass what trainer.predict(module, loader) returned."
@@ -114,6 +143,15 @@ class LogifoldModule(LightningModule):
         mine = Vote.concatenate(
             [batch if isinstance(batch, Vote) else batch.result() for batch in predictions]
         )
+        vote, rule = self._in_input_order(mine), self._rules["fitted"]
+        reference = Reference(rule, self.society.evidence(list(rule.atlas.charts)))
+        self.shift = reference.compare(reference.totals(vote))
+        self.estimate = estimate_accuracy(reference, vote, self.shift)
+        if self.trainer.is_global_zero and self.shift.is_unexpected(rule):
+            warnings.warn(self.shift.message, stacklevel=2)
+        return vote
+
+    def _in_input_order(self, mine: Vote) -> Vote:
         order, shares = self._pass.in_input_order(self.trainer, len(mine), mine)
         return Vote.concatenate(shares)[order]
 
@@ -134,7 +172,7 @@ class LogifoldModule(LightningModule):
     validation_step = test_step
 
     def predict_step(self, batch: Any, batch_idx: int) -> BatchVote:
-        self._pass.promised.append(promise := BatchVote(self._flush))
+        self._pass.promised.append(promise := BatchVote(refuse_early_answer if self._adapts else self._flush))
         if has_passing_ranks(self.trainer):
             self._pass.answered.append(promise)
         self._queue((self.unpack or split_batch)(batch)[0])
@@ -148,9 +186,23 @@ class LogifoldModule(LightningModule):
 
     def on_predict_epoch_end(self) -> None:
         self._flush()
+        if self._adapts:
+            mine = Vote.concatenate([vote for _, vote in self._pass.unsettled])
+            whole, start = self._rules["fitted"].conclude(self._in_input_order(mine)), 0
+            # A sampler may have left rows out, so a row's place in the whole is its rank among those seen.
+            rows = (
+                torch.arange(len(mine))
+                if self._pass.rows is None
+                else torch.tensor(self._pass.rows[: len(mine)])
+            )
+            places = torch.searchsorted(torch.cat(from_every_rank(self.trainer, rows)).unique(), rows)
+            for promise, vote in self._pass.unsettled:
+                promise._settle(whole[places[start : (start := start + len(vote))]])
         if has_passing_ranks(self.trainer):
             # Lightning returns no predictions from such ranks.
-            self._mail.post(self.trainer, "vote", self.gather(self._pass.answered))
+            self._mail.post(
+                self.trainer, "vote", (self.gather(self._pass.answered), self.shift, self.estimate)
+            )
 
     def _refresh(self) -> None:
         """Fit the rule again if the society has changed."""
@@ -178,10 +230,11 @@ class LogifoldModule(LightningModule):
                 if compare
                 else []
             )
-            return rule, self._voters, rivals
+            return self._portable(rule), self._voters, rivals
 
         # Another process may be adding members, so all ranks take rank 0's view of the society.
-        self._rules["fitted"], self._voters, rivals = on_rank_zero(self.trainer, fit)
+        rule, self._voters, rivals = on_rank_zero(self.trainer, fit)
+        self._rules["fitted"] = self._received(rule)
         self.society = self._networks.society = reach_society(self.trainer, self.society, self._voters)
         if not self.trainer.is_global_zero:
             with self.society.snapshot(weights=True) as self._hold:
@@ -228,12 +281,15 @@ class LogifoldModule(LightningModule):
         state.waiting, state.promised, state.waiting_bytes = [], [], 0
         if batches and state.panel is not None:
             logits = self._chunk(batches).logits(state.panel.rule.device)
-            state.observed.append(state.panel.observe(logits))
+            state.observed.append(state.panel.observe_part(logits))
         elif batches:
             vote, start = self._vote(batches).to("cpu"), 0
             for promise, size in zip(promised, map(count_inputs, batches), strict=True):
-                promise._settle(vote[start : start + size])
-                start += size
+                part = vote[start : (start := start + size)]
+                if self._adapts:
+                    state.unsettled.append((promise, part))
+                else:
+                    promise._settle(part)
 
     def _finish(self, stage: str) -> None:
         self._flush()
@@ -246,8 +302,9 @@ class LogifoldModule(LightningModule):
             Observations.concatenate([share[0] for share in shares]),
             torch.cat([s[1] for s in shares]),
         )
+        panel = self._pass.panel.to("cpu")
         self._evaluation = done = Evaluation(
-            self._pass.panel.to("cpu"), observed[order], labels[order], society=self.society
+            panel, panel.conclude(observed[order]), labels[order], society=self.society
         )
         self._pass = Pass(None)
         scalars = {f"{stage}/{key}": value for key, value in done.scalars().items()}
@@ -255,5 +312,5 @@ class LogifoldModule(LightningModule):
         self.log_dict(scalars, sync_dist=True, reduce_fx="max")
         log_views(done, self.trainer, stage, self.unpack)
         if has_passing_ranks(self.trainer):
-            rules = list(done.panel.rules.values())
+            rules = list(map(self._portable, done.panel.rules.values()))
             self._mail.post(self.trainer, "evaluation", (rules, done.observed, done.labels, done.ids))

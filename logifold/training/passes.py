@@ -58,6 +58,7 @@ class Pass:
     waiting_bytes: int = 0
     promised: list[BatchVote] = field(default_factory=list)
     answered: list[BatchVote] = field(default_factory=list)
+    unsettled: list[tuple[BatchVote, Vote]] = field(default_factory=list)
     labels: list[Tensor] = field(default_factory=list)
     observed: list[Observations] = field(default_factory=list)
 
@@ -66,6 +67,14 @@ class Pass:
         rows = torch.arange(count) if self.rows is None else torch.tensor(self.rows[:count])
         all_rows, shares = zip(*from_every_rank(trainer, (rows, mine)), strict=True)
         return first_of_each(torch.cat(all_rows)), list(shares)
+
+
+def refuse_early_answer() -> None:
+    """An answer under ``prior="adapt"`` would depend on the batch that it came in."""
+    raise LogifoldError(
+        "prior='adapt' estimates the mix from a whole pass, so no batch can be answered before that has "
+        "ended. Run trainer.predict and gather its vote, then serve with Glued(prior=vote.prior)."
+    )
 
 
 def plan_pass(trainer: Trainer, loaders: Any, predicting: bool) -> tuple[Any, Pass]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from logifold.voting.deciding.goal import Goal
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits, chunks
 from logifold.voting.targets import Atlas, spread
@@ -19,6 +20,12 @@ def overall_accuracy(evidence: Evidence, chart: str) -> float:
     """A chart's accuracy on all the rows and classes, including those that it does not know."""
     prediction = class_probabilities(evidence.atlas, chart, evidence.logits[chart]).argmax(1)
     return int((prediction == evidence.labels).sum()) / max(len(prediction), 1)
+
+
+def overall_score(evidence: Evidence, chart: str, goal: Goal) -> float:
+    """The same by a goal's metric or costs."""
+    prediction = class_probabilities(evidence.atlas, chart, evidence.logits[chart]).argmax(1)
+    return goal.judge(evidence.labels, prediction, evidence.atlas.classes)
 
 
 def best_chart(evidence: Evidence) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from logifold.errors import LogifoldError
 from logifold.voting.outputs import LazyLogits, Logits, take_rows
-from logifold.voting.promise.copies import find_originals
+from logifold.voting.promise.copies import find_originals, first_alike
 from logifold.voting.targets import Atlas, Targets, owners
 
 CALIBRATION_SHARE = 0.5
@@ -31,6 +31,11 @@ def mark_calibration(n_rows: int, share: float = CALIBRATION_SHARE, seed: int = 
     return own_order(n_rows, seed) < int(share * n_rows)
 
 
+def mark_groups(groups: Tensor, share: float = CALIBRATION_SHARE, seed: int = 0) -> Tensor:
+    """`mark_calibration` by whole groups, for their (rows,) numbers from 0."""
+    return mark_calibration(int(groups.max()) + 1, share, seed)[groups]
+
+
 def chart_accuracy(logits: Tensor, targets: Targets, labels: Tensor, n_classes: int) -> float:
     """A chart's accuracy on the rows whose label lies in its flat target; 0 if there are none.
 
@@ -50,6 +55,9 @@ class Evidence:
         labels: (rows,) class positions.
         calibration: (rows,) mask of the rows that must choose nothing if a promise is to hold.
         trained: The charts that are known to have been trained on these rows.
+        groups: (rows,) a number shared by the rows that belong together, as one patient's do.
+        out_of_fold: Whether each row was answered by one fold's model, and new rows are answered by others.
+        weights: (rows,) on the CPU, how much each row counts in the glued vote's fit. They are positive.
     """
 
     atlas: Atlas
@@ -57,12 +65,34 @@ class Evidence:
     labels: Tensor
     calibration: Tensor
     trained: frozenset[str] = frozenset()
+    groups: Tensor | None = None
+    out_of_fold: bool = False
+    weights: Tensor | None = None
 
     def rows(self, mask: Tensor) -> "Evidence":
         """The evidence of the rows in a (rows,) mask."""
         kept = mask.nonzero().squeeze(1)
-        logits = take_rows(self.logits, kept)
-        return replace(self, logits=logits, labels=self.labels[kept], calibration=self.calibration[kept])
+        logits, groups = take_rows(self.logits, kept), None if self.groups is None else self.groups[kept]
+        labels, calibration = self.labels[kept], self.calibration[kept]
+        weights = None if self.weights is None else self.weights[kept.cpu()]
+        return replace(
+            self, logits=logits, labels=labels, calibration=calibration, groups=groups, weights=weights
+        )
+
+    def at_most(self, n_rows: int) -> "Evidence":
+        """The evidence of a seeded sample of the rows, if there are more than so many."""
+        if len(self.labels) <= n_rows:
+            return self
+        order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(1))
+        return self.rows((order < n_rows).to(self.labels.device))
+
+    def independent(self) -> Tensor:
+        """The (rows,) mask of one row from each group, drawn at random. Without groups it is every row."""
+        if self.groups is None:
+            return torch.ones_like(self.calibration)
+        order = own_order(len(self.labels), 1)
+        first = first_alike(self.groups.cpu()[order]) == torch.arange(len(order))
+        return first[order.argsort()].to(self.labels.device)
 
     def originals(self) -> Tensor:
         """For each row, the position of its first copy: (rows,), on the CPU."""

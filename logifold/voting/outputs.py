@@ -82,6 +82,34 @@ def to_logits(values: Any, kind: str, n_targets: int, source: str, first_row: in
     return probabilities.clamp(min=0).log().clamp(min=LOG_ZERO)
 
 
+def look_like_probabilities(logits: Tensor) -> bool:
+    """Whether (rows, targets) logits are in fact probabilities, where there are enough rows to tell."""
+    head = logits[:1000].float()
+    if len(head) < 10 or head.min() < 0 or head.max() > 1:
+        return False
+    # One column of two targets has been given a column of zeros.
+    return bool(
+        ((head.sum(1) - 1).abs() < 0.02).all()
+        or (head.shape[1] == 2 and len(head) >= 30 and not head[:, 0].any())
+    )
+
+
+def require_same_kind(name: str, known: Tensor, new: Tensor) -> None:
+    """Refuse two sets of (rows, targets) logits of which just one looks like probabilities."""
+    is_known, is_new = look_like_probabilities(known), look_like_probabilities(new)
+    if is_known != is_new and min(len(known), len(new)) >= (30 if known.shape[1] == 2 else 10):
+        plain, odd = ("validation", "new") if is_new else ("new", "validation")
+        raise LogifoldError(
+            f"Chart {name!r} is declared as logits, as its {plain} outputs are, but its {odd} outputs look "
+            f"like probabilities. Save both in the same way."
+        )
+
+
+def is_normalised(logits: Tensor) -> bool:
+    """Whether (rows, targets) logits are log-probabilities, whose size says nothing beyond their gaps."""
+    return bool((logits[:256].float().logsumexp(1).abs() < 0.1).all())
+
+
 def _both_columns(second: Tensor, kind: str) -> Tensor:
     if kind == "logits":
         first = torch.zeros_like(second)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from logifold.errors import LogifoldError
+from logifold.voting.deciding.goal import Goal
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits, chunks
 from logifold.voting.targets import Atlas
@@ -49,6 +50,8 @@ class Rule(nn.Module, ABC):
     name: ClassVar[str] = "custom"
     atlas: Atlas
     accuracy: float | None
+    #: What its answers aim at, and so what a report judges every method by.
+    goal: Goal = Goal()
 
     def __init_subclass__(cls, rival: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -132,7 +135,23 @@ class Rule(nn.Module, ABC):
         vote.classes = self.atlas.classes
         return vote
 
+    def vote_on_part(self, logits: Logits) -> Vote:
+        """Vote on some rows of a pass. The parts, joined, go through `conclude`."""
+        return self.vote(logits)
+
+    def conclude(self, vote: Vote) -> Vote:
+        """The final answers of a whole pass, for a rule whose `goal` estimates the mix of classes from it."""
+        return vote
+
+    def plain_probabilities(self, vote: Vote) -> Tensor:
+        """A vote's (rows, classes) probabilities under the validation set's mix of classes."""
+        return vote.probabilities
+
+    def exported(self) -> dict[str, Any]:
+        """Plain data from which ``deploy/runner.py`` gives the same answers."""
+        raise LogifoldError(f"The rule {type(self).__name__} cannot be exported. Use glued or refined.")
+
     def vote_lazily(self, ask: Ask, n_rows: int) -> Vote:
         """Vote, asking each chart only about the rows where it can matter. By default that is all of them."""
         rows = torch.arange(n_rows, device=self.device)
-        return self.vote({name: ask(name, rows) for name in self.atlas.charts})
+        return self.vote_on_part({name: ask(name, rows) for name in self.atlas.charts})

@@ -1,10 +1,14 @@
 """How good a set of answers is: intervals for accuracy, and scores for probabilities and confidences."""
 
 import math
+from collections.abc import Sequence
 from statistics import NormalDist
 
 import torch
 from torch import Tensor
+
+from logifold.voting.deciding.goal import Goal
+from logifold.voting.targets import ClassName
 
 #: The least probability that `log_loss` counts, so that one exact zero does not make the mean infinite.
 LEAST_PROBABILITY = 1e-12
@@ -41,6 +45,38 @@ def paired_interval(correct: Tensor, other: Tensor, confidence: float = 0.95) ->
         ((wins + losses + 2) / (n_rows + 2) - centre**2) / (n_rows + 2)
     )
     return (wins - losses) / max(n_rows, 1), max(centre - half, -1.0), min(centre + half, 1.0)
+
+
+def paired_metric_interval(
+    goal: Goal, labels: Tensor, answers: Tensor, other: Tensor, classes: Sequence[ClassName]
+) -> tuple[float, float, float]:
+    """`paired_interval` by a goal's metric or costs, for (rows,) answers: a jackknife of 40 blocks."""
+    if goal.name == "accuracy":
+        return paired_interval(answers == labels, other == labels)
+
+    def difference(rows: Tensor) -> float:
+        return goal.judge(labels[rows], answers[rows], classes) - goal.judge(
+            labels[rows], other[rows], classes
+        )
+
+    blocks, centre = min(40, len(labels)), difference(torch.ones_like(labels, dtype=torch.bool))
+    if blocks < 3:
+        return centre, centre - 1, centre + 1
+    block = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)) % blocks
+    without = torch.tensor([difference(block != number) for number in range(blocks)], dtype=torch.float64)
+    half = _deviations(0.95) * float(without.std(correction=0)) * math.sqrt(blocks - 1)
+    return centre, centre - half, centre + half
+
+
+def binary_auroc(scores: Tensor, labels: Tensor) -> float | None:
+    """The chance that a row of class 1 scores above one of class 0, from two of (rows,).
+
+    >>> binary_auroc(torch.tensor([0.1, 0.4, 0.35, 0.8]), torch.tensor([0, 0, 1, 1]))
+    0.75
+    """
+    from sklearn.metrics import roc_auc_score
+
+    return float(roc_auc_score(labels.cpu(), scores.cpu().double())) if len(labels.unique()) == 2 else None
 
 
 def log_loss(probabilities: Tensor, labels: Tensor) -> float:

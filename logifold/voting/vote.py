@@ -23,6 +23,9 @@ class Vote:
         class_set: (rows, classes) mask of a conformal set for each row, where the rule offers one.
         safe_target: (rows, classes) mask of the smallest declared thick target that is safe to name,
             empty in a row that has none, where the rule offers it.
+        strangeness: (rows,) higher for inputs less like the validation rows, where the rule offers it.
+        disagreement: (rows,) 0 where the complete charts that vote all agree, where the rule offers it.
+        prior: Each class's share, if the probabilities are for another mix than the validation set's.
     """
 
     prediction: Tensor
@@ -32,6 +35,9 @@ class Vote:
     classes: tuple[ClassName, ...] = ()
     class_set: Tensor | None = None
     safe_target: Tensor | None = None
+    strangeness: Tensor | None = None
+    disagreement: Tensor | None = None
+    prior: dict[ClassName, float] | None = None
 
     @property
     def names(self) -> list[ClassName]:

@@ -7,7 +7,10 @@ import pytest
 from logifold import Harvest, Society
 from logifold.cli import main
 from logifold.cli.commands.run import Settings
-from logifold.runs.settings import VoteSettings, read_config, read_settings
+from logifold.data.load import load_data
+from logifold.data.settings import DataSettings
+from logifold.runs.settings import read_config, read_settings
+from logifold.runs.vote_settings import VoteSettings
 from tests.helpers import python
 
 QUICK = ["trainer.max_epochs=2", "data.max_train=300", "trainer.enable_progress_bar=false"]
@@ -30,7 +33,7 @@ def test_run_writes_the_results(run):
     assert (report["n_test"], report["n_charts"]) == (359, 8)
     assert set(report["accuracy"]) == {"glued", "refined", "best_chart", "average", "majority"}
     assert list(rows[0]) == ["row", "prediction", "confidence", "accepted"]
-    assert [row["row"] for row in rows] == [str(row) for row in range(359)]
+    assert [row["row"] for row in rows] == load_data(DataSettings(name="digits", val=0.25)).test.sample_ids
     assert {row["accepted"] for row in rows} == {"true"}
     assert report["accuracy"]["glued"] > 0.8
 

@@ -129,7 +129,7 @@ def test_the_commands_from_compress_to_export(tmp_path, capsys, monkeypatch):
     )
     printed, table = capsys.readouterr().out, json.loads((tmp_path / "compression.json").read_text())
     assert "chosen" in printed
-    assert "at least 90%" in printed
+    assert "at least 95%" in printed
     assert list(table["chosen"]["members"]) == society.committees["quick"]
     assert 0 < table["chosen"]["milliseconds"] <= table["milliseconds"]
 

@@ -122,9 +122,9 @@ def test_dummies_may_lack_a_class(tmp_path):
 
 
 def test_key_picks_the_column(tmp_path):
-    table({"id": IDS, "guess": NAMES[::-1], "truth": NAMES})(tmp_path / "y.csv")
+    table({"id": IDS, "guess": NAMES[::-1], "kind": NAMES})(tmp_path / "y.csv")
     assert "`key`" in refusal(read_labels, tmp_path / "y.csv", CLASSES)
-    labels, ids = read_labels(tmp_path / "y.csv", CLASSES, key="truth")
+    labels, ids = read_labels(tmp_path / "y.csv", CLASSES, key="kind")
     assert (labels.tolist(), ids) == (LABELS.tolist(), IDS)
 
 

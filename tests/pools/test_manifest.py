@@ -67,7 +67,7 @@ def test_settings_default_from_the_top(read, tmp_path):
     manifest = read(
         "header: true\nid: 0\nseparator: ;\n" + CLEAN + "    id: '0'\n    separator: \\t\n    key: {val: a}\n"
     )
-    labels, val, test = (
+    (labels,), (val,), (test,) = (
         manifest.labels["val"],
         manifest.outputs["val"]["net"],
         manifest.outputs["test"]["net"],

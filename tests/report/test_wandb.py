@@ -104,7 +104,7 @@ def test_a_commands_runs_share_a_group_and_use_the_documented_keys(tmp_path):
     assert main(["run", str(config), f"out={out}", "logger=wandb", "wandb.artifact=true", "seed=3"]) == 0
     runs = offline_runs(out)
     assert set(runs) == {"a", "b", "evaluation"}
-    assert {run.run.run_group for run in runs.values()} == {group_name(TrainerSettings(str(out)))}
+    assert {run.run.run_group for run in runs.values()} == {group_name(TrainerSettings(out=str(out)))}
     assert runs["b"].values("society/size") == [2]
 
     run, resolved = runs["evaluation"], yaml.safe_load((out / "config.yaml").read_text())
@@ -130,7 +130,7 @@ def test_a_commands_runs_share_a_group_and_use_the_documented_keys(tmp_path):
 
 
 def test_two_folders_of_one_name_are_two_experiments():
-    assert group_name(TrainerSettings("a/results")) != group_name(TrainerSettings("b/results"))
+    assert group_name(TrainerSettings(out="a/results")) != group_name(TrainerSettings(out="b/results"))
 
 
 def test_online_without_a_login_is_refused_at_once(tmp_path, monkeypatch):
@@ -167,7 +167,7 @@ def test_a_sweeps_trial_is_a_valid_command_and_one_run(tmp_path, monkeypatch):
 
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
     for size in (1, 2):
-        with open_logger(TrainerSettings(str(tmp_path), logger="wandb"), f"chart {size}") as logger:
+        with open_logger(TrainerSettings(out=str(tmp_path), logger="wandb"), f"chart {size}") as logger:
             logger.log_metrics({sweep["metric"]["name"]: size})
     wandb.finish()
     (run,) = offline_runs(tmp_path).values()

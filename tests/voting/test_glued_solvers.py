@@ -41,7 +41,7 @@ def test_newton_finds_the_constrained_optimum(tie):
         return torch.tensordot(x, terms.double(), 1).logsumexp(0).sum() + penalty
 
     expected = reference_minimum(objective, 40, [(None if free else 0, None) for free in signed])
-    assert torch.allclose(_descend(terms, offset, prior, 0 * two), expected, atol=2e-3)
+    assert torch.allclose(_descend(terms, offset, None, prior, 0 * two), expected, atol=2e-3)
 
 
 def test_each_ridge_model_finds_the_optimum_of_its_own_rows():

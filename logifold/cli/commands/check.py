@@ -52,7 +52,9 @@ def _validation(society: "logifold.Society", overrides: list[str]) -> tuple[Sett
         settings = runs.settings_with_data(Settings, society, overrides)
         from logifold.data.load import load_data
 
-        return settings, load_data(settings.data)
+        data = load_data(settings.data)
+        is_folded = getattr(society.validation, "folds", None) is not None
+        return settings, data.replace(val=data.pooled()) if is_folded else data
     settings = read_settings(Settings, overrides)
     given = imported(str(settings.val))
     with running(str(settings.val), "It must take no arguments."):

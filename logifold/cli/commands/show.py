@@ -31,6 +31,8 @@ def main(path: str, overrides: list[str]) -> None:
     print(
         f"{len(members)} members, {len(active)} active, over {len(classes)} classes: {listing(classes, 12)}"
     )
+    for sentence in society.waiting:
+        print(f"{sentence} It does not vote yet.")
     if evidence is None:
         return
     accuracy = {name: evidence.accuracy(name) for name in evidence.atlas.charts}

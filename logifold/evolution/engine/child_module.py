@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from logifold.errors import LogifoldError
-from logifold.models.calling.batches import labelled
+from logifold.models.calling.batches import labelled, split_batch
 from logifold.models.calling.state import evaluating, weights_of
 from logifold.models.composite import read_logits
 from logifold.society.inference.running import Transform, run_member
@@ -33,6 +33,7 @@ class ChildModule(Chart):
         read: Replaces `forward`, for a pass that wants features or a head that trains on them.
         source: The data module whose batch hooks apply.
         score: Maps (rows, targets) validation logits to how good the epoch is.
+        teacher: Maps inputs to the (rows, targets) probabilities to learn, in place of the labels.
         adversarial: The step of the fast gradient sign method on half of each batch, or 0.
         limit: Seconds of training, over which the schedule is then spread.
         seed: Of dropout and augmentation under DDP, where Lightning seeds every child alike.
@@ -46,6 +47,7 @@ class ChildModule(Chart):
         self.read: Callable[[Any], Tensor] | None = None
         self.source: LightningDataModule | None = None
         self.score: Callable[[Tensor], float] | None = None
+        self.teacher: Callable[[Any], Tensor] | None = None
         self.adversarial, self.seconds, self.batches = 0.0, 0.0, 0
         self.limit: float | None = None
         self.seed: int | None = None
@@ -67,6 +69,17 @@ class ChildModule(Chart):
         (transform,) = self._transform
         outputs = run_member(self.member, self.net, inputs, transform)
         return read_logits(outputs, self.member.kind, self.member.merge)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        if self.teacher is None:
+            return super().training_step(batch, batch_idx)
+        inputs = (self.unpack or split_batch)(batch)[0]
+        wanted = self.teacher(inputs)
+        # Batch norm cannot train on one row.
+        with evaluating(self.net.modules() if len(wanted) == 1 else ()):
+            loss = functional.cross_entropy(self(inputs).float(), wanted)
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(wanted))
+        return loss
 
     def _training_logits(self, inputs: Any, truth: Tensor) -> Tensor:
         if self.adversarial:

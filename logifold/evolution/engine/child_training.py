@@ -31,7 +31,7 @@ from logifold.society.rows.premises import check_run
 from logifold.society.society import Society
 from logifold.training.ranks import on_rank_zero
 from logifold.training.recipe import Recipe
-from logifold.voting.evidence import chart_accuracy
+from logifold.voting.deciding.metrics import chart_score, check_metric, metric_name
 from logifold.voting.promise.row_checks import require_home_rows
 from logifold.voting.targets import owners, resolve_targets
 
@@ -64,16 +64,19 @@ class ChildTraining:
         name: str | None,
         epochs: int = 3,
         recipe: Recipe | None = None,
+        needs_labels: bool = True,
         **settings: Any,
     ) -> None:
         self.society, self.training, self.operation, self.settings = society, training, operation, settings
         self.epochs = epochs if training.epochs is None else training.epochs
         all_operations()[operation].check_numbers(**settings)
         given, self.recipe = training.recipe, training.recipe_over(recipe or Recipe())
-        self.labels, self._start = training.read_labels(society), time.monotonic()
+        self.labels, self._start = training.read_labels(society, not needs_labels), time.monotonic()
         # Starting the ranks may seed the program again, so it comes before `seeded`.
         self._ranks = training.ranks
         settings |= {"keep": training.keep, "seed": training.seed}
+        if training.metric not in (None, "accuracy"):
+            settings["metric"] = metric_name(check_metric(training.metric))
         if training.emphasis:
             settings["emphasis"] = {str(key): value for key, value in training.emphasis.items()}
         asked = asdict(given) if isinstance(given, Recipe) else dict(given or {})
@@ -162,7 +165,7 @@ class ChildTraining:
         settings |= precision_settings(module.trainer.precision, module.trainer.strategy.root_device)
         cost = {"seconds": round(seconds, 3), "epochs": round(epochs, 2)}
         # Preprocessing that could not be stored is found under the run's name.
-        custom = child.member.transform == CUSTOM
+        custom = {"name": CUSTOM} in child.member.steps
         run = child.member.run if custom else self.name.rpartition("/")[0] or self.name
         member = replace(
             child.member,
@@ -215,7 +218,8 @@ class ChildTraining:
         rows = rows if judged is None else rows[judged]
         labels = validation.labels[rows]
         if self.training.keep == "best":
-            return lambda logits: chart_accuracy(logits[rows], targets, labels, len(classes))
+            metric = check_metric(self.training.metric)
+            return lambda logits: chart_score(metric, logits[rows], targets, labels, classes)
         accuracy = self.settings.get("accuracy", WANTED_ACCURACY)
         return lambda logits: float(
             cover(logits[rows], targets, labels, len(classes), accuracy).float().mean()
@@ -229,7 +233,7 @@ def train_copy(
 
     The ``options`` are the keywords of `ChildTraining`.
     """
-    source = choose_parent(society, parent)
+    source = choose_parent(society, parent, training.metric)
     options["recipe"] = options.get("recipe") or inherited_recipe(society, source)
     if (job := ChildTraining(society, training, operation, parents=[parent], **options)).done:
         return job.done

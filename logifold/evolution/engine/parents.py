@@ -9,17 +9,19 @@ from torch import Tensor, nn
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.engine.child_module import ChildModule
 from logifold.evolution.engine.training import Training
-from logifold.models.calling.batches import labelled
+from logifold.models.calling.batches import split_batch
 from logifold.models.calling.hooks import own_hooks, through_hooks
 from logifold.society.inference.loading import Networks
 from logifold.society.inference.running import Transform
 from logifold.society.member import Member
 from logifold.society.society import Society
 from logifold.training.recipe import Recipe
-from logifold.voting.baselines import overall_accuracy
+from logifold.voting.baselines import overall_score
+from logifold.voting.deciding.goal import Goal
+from logifold.voting.deciding.metrics import Metric, check_metric
 
 
-def choose_parent(society: Society, name: str | None) -> Member:
+def choose_parent(society: Society, name: str | None, metric: Metric | None = None) -> Member:
     """A member by its name, or the best with weights of a run, a committee or (``None``) the active ones."""
     members = society.members
     names = [name] if name in members else society.select(name)
@@ -29,8 +31,10 @@ def choose_parent(society: Society, name: str | None) -> Member:
             f"A parent needs stored weights, and {listing(names) or 'the society'} has none. "
             "Harvest with weights=True, or add the model itself."
         )
-    evidence = society.evidence(able).for_choosing()
-    return members[max(reversed(able), key=lambda name: overall_accuracy(evidence, name))]
+    # A view has its parent's weights, and a child of it would see all its inputs changed.
+    able = [name for name in able if members[name].lineage.operation != "view"] or able
+    evidence, goal = society.evidence(able).for_choosing(), Goal(check_metric(metric))
+    return members[max(reversed(able), key=lambda name: overall_score(evidence, name, goal))]
 
 
 def founder(society: Society, member: Member) -> Member:
@@ -95,4 +99,4 @@ class Child:
             batch = next(iter(training.loader(torch.arange(min(8, len(training.rows))))))
             if (source := training.data_module) is not None:
                 batch = through_hooks(source, own_hooks(source), batch, torch.device("cpu"))
-        return self.module(training).eval().logits(labelled(batch, training.unpack)[0]).float()
+        return self.module(training).eval().logits((training.unpack or split_batch)(batch)[0]).float()

@@ -26,6 +26,7 @@ from logifold.society.rows.loaders import (
 from logifold.society.society import Society
 from logifold.training.ranks import each_loader, has_passing_ranks, on_rank_zero
 from logifold.training.recipe import Recipe
+from logifold.voting.deciding.metrics import Metric, check_metric
 from logifold.voting.targets import ClassName
 
 T = TypeVar("T")
@@ -52,6 +53,7 @@ class Training:
         emphasis: Per class, how much its inputs weigh in the loss, if not 1.
         build: Per run, the networks that the society cannot rebuild from settings.
         unpack: Gives a batch's ``(inputs, labels)``.
+        metric: What parents, epochs and the children of `evolve` are judged by, as for `Glued`.
     """
 
     train: DataLoader[Any] | LightningDataModule
@@ -65,10 +67,12 @@ class Training:
     build: Build | None = None
     unpack: Unpack | None = None
     seed: int = 0
+    metric: Metric | None = None
 
     def __post_init__(self) -> None:
         self.epochs = self.trainer.get("max_epochs", self.epochs)
         EPOCHS.check("Training", "epochs", self.epochs or 0)
+        check_metric(self.metric)
         if self.keep not in KEEPS:
             raise LogifoldError(f"`keep` must be one of {listing(KEEPS)}, not {self.keep!r}.")
         if any(word in str(self.trainer.get("strategy")) for word in ("spawn", "fork", "notebook")):
@@ -93,7 +97,7 @@ class Training:
         self.rows = _rows_of(self.train_loader)
         # Set by `evolve`, whose children must fit a budget of time.
         self.time_limit: float | None = None
-        self._labels: dict[tuple[ClassName, ...], tuple[Tensor, Tensor]] = {}
+        self._labels: dict[object, tuple[Tensor, Tensor]] = {}
 
     def changed(self, **changes: Any) -> "Training":
         """The same data, prepared and read only once, under other settings."""
@@ -107,8 +111,11 @@ class Training:
             raise LogifoldError(f"A recipe has no {listing(unknown)}. It has {listing(asdict(default), 20)}.")
         return replace(default, **(self.recipe or {}))
 
-    def read_labels(self, society: Society) -> Tensor:
-        """The (rows,) class positions of the training rows, once the validation set is seen to line up."""
+    def read_labels(self, society: Society, optional: bool = False) -> Tensor:
+        """The (rows,) class positions of the training rows, once the validation set is seen to line up.
+
+        Where they are ``optional`` they are not read, and are all -1.
+        """
         classes = tuple(society.classes)
 
         def read(loader: DataLoader[Any]) -> Tensor:
@@ -116,17 +123,19 @@ class Training:
             with torch.random.fork_rng(devices=[]):
                 return torch.cat([reader(labelled(batch, self.unpack)[1]).cpu() for batch in loader])
 
-        if classes not in self._labels:
+        if (key := (classes, optional)) not in self._labels:
             order = first_of_each(torch.tensor(planned_rows(self.val_loader)))
-            self._labels[classes] = (
-                read(self.loader(torch.arange(len(self.rows)))),
-                read(self.val_loader)[order],
+            train = (
+                torch.full_like(self.rows, -1)
+                if optional
+                else read(self.loader(torch.arange(len(self.rows))))
             )
+            self._labels[key] = train, read(self.val_loader)[order]
         if (validation := society.validation) is not None:
             validation.require_same(
-                self._labels[classes][1], sample_ids(self.val_loader.dataset), "to be trained"
+                self._labels[key][1], sample_ids(self.val_loader.dataset), "to be trained"
             )
-        return self._labels[classes][0]
+        return self._labels[key][0]
 
     def loader(self, rows: Tensor, shuffle: bool = False) -> DataLoader[Any]:
         """A loader like the user's over some of its rows, which may repeat."""

@@ -39,7 +39,6 @@ def marry(
 
     from logifold.models.calling.state import weights_of
     from logifold.models.composite import MAX_PARENTS
-    from logifold.society.member import CUSTOM
     from logifold.voting.targets import name_targets, resolve_targets
 
     if isinstance(parents, str) or not 2 <= len(parents) <= MAX_PARENTS:
@@ -51,8 +50,8 @@ def marry(
     )
     if job.done:
         return job.done
-    members = [engine.choose_parent(society, parent) for parent in parents]
-    if len({str(m.transform) + (m.run if m.transform == CUSTOM else "") for m in members}) > 1:
+    members = [engine.choose_parent(society, parent, training.metric) for parent in parents]
+    if len({str(member.preprocessing) for member in members}) > 1:
         raise LogifoldError(
             f"{listing(member.name for member in members)} preprocess their inputs differently, and a child "
             "has one transform. Marry parents that share theirs."

@@ -108,7 +108,7 @@ def scale(
     )
     if job.done:
         return job.done
-    source, job.epochs = engine.choose_parent(society, parent), 0
+    source, job.epochs = engine.choose_parent(society, parent, training.metric), 0
     child = engine.Child.of(society, source, training)
     wanted, path = (child.sample(training) * factor).softmax(1), engine.find_head(child, training, head)[0]
     for tensor in head_of(child.net, path).parameters():

@@ -88,7 +88,7 @@ class _Evolution:
         journal, agree = self.training.on_rank_zero(lambda: self.journal), self.training.on_rank_zero
         if journal["plan"] or journal["finished"] == [self.unit, self.budget]:
             return journal["plan"]
-        leader = agree(lambda: choose_parent(self.society, None))
+        leader = agree(lambda: choose_parent(self.society, None, self.training.metric))
         pace = self._seconds_per_pass(leader) if self.timed else 1.0
         return agree(lambda: self._new_plan(leader, pace))
 
@@ -164,7 +164,10 @@ class _Evolution:
             record["kept"], outcome = True, "It is kept, since it knows classes that no other chart does."
         else:
             # Other folds in each generation, so that no one split is fitted.
-            before, after = (Trial.of(part, record["number"]) for part in (evidence.charts(among), evidence))
+            before, after = (
+                Trial.of(part, record["number"], self.training.metric)
+                for part in (evidence.charts(among), evidence)
+            )
             losses = [float(trial.loss.mean()) for trial in (before, after)]
             record["accuracy"] = [float(trial.right.double().mean()) for trial in (before, after)]
             record |= {"kept": helps(before, after, record["number"]), "gain": losses[0] - losses[1]}

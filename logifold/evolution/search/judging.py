@@ -6,9 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from logifold.voting.cross_fitting import cross_fitted
+from logifold.voting.deciding.metrics import Metric, check_metric, row_weights
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import Glued
 from logifold.voting.targets import flat_target
@@ -27,7 +28,7 @@ class Trial:
     """The glued vote on rows that it was not fitted on.
 
     Attributes:
-        loss: (rows,) the cross-entropy.
+        loss: (rows,) the cross-entropy, with rare classes weighing as much as the metric makes them.
         right: (rows,) mask.
         rival: (rows,) the likeliest wrong class.
         doubt: (rows,) its probability.
@@ -39,16 +40,11 @@ class Trial:
     doubt: Tensor
 
     @classmethod
-    def of(cls, evidence: Evidence, seed: int) -> "Trial":
+    def of(cls, evidence: Evidence, seed: int, metric: Metric | None = None) -> "Trial":
         """Cross-validate, with folds that the seed draws."""
-        labels = evidence.labels
-        fold = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed)) % FOLDS
-        fold = fold[evidence.originals()]
-        probabilities = torch.empty(len(labels), len(evidence.atlas.classes))
-        for held in (fold == number for number in range(min(FOLDS, len(labels)))):
-            rule = Glued().fit(evidence.rows(~held))
-            probabilities[held] = rule.vote(evidence.rows(held).logits).probabilities
+        labels, probabilities = evidence.labels, cross_fitted(Glued, evidence, FOLDS, seed)
         loss = -probabilities.gather(1, labels[:, None])[:, 0].clamp(min=_LEAST_PROBABILITY).log()
+        loss *= row_weights(check_metric(metric), labels)
         right = probabilities.argmax(1) == labels
         doubt, rival = probabilities.scatter_(1, labels[:, None], -1).max(1)
         return cls(loss, right, rival, doubt)

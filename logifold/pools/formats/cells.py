@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 # Decimal commas and percentages count, so that they are refused as numbers rather than taken for ids.
 _NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?%?|nan|inf|infinity)", re.IGNORECASE)
@@ -10,6 +10,45 @@ TRUTH_VALUES = {"true": 1, "false": 0}
 _WHOLE = re.compile(r"[-+]?\d+")
 _WORD = re.compile(r"\d+|[^\W\d_]+")
 _ID_WORDS = {"id", "ids", "uid", "uuid", "index", "idx", "row", "file", "filename", "path", "image", "sample"}
+
+
+#: By their `words` joined, the names of the columns that tables of predictions hold beside the outputs.
+LABEL_NAMES = {
+    "label",
+    "labels",
+    "target",
+    "y",
+    "ytrue",
+    "truth",
+    "groundtruth",
+    "actual",
+    "truelabel",
+    "trueclass",
+    "class",
+}
+FOLD_NAMES = {"fold", "kfold", "foldid", "cvfold", "foldindex", "foldnumber"}
+PREDICTION_NAMES = {
+    "pred",
+    "preds",
+    "prediction",
+    "predicted",
+    "ypred",
+    "predclass",
+    "predlabel",
+    "predictedclass",
+    "predictedlabel",
+    "correct",
+}
+SCORE_NAMES = {"confidence", "conf", "maxprob", "entropy", "loss", "weight", "sampleweight", "margin"}
+
+
+def is_named(name: str | None, names: Collection[str]) -> bool:
+    """Whether a column's name is one of some, apart from its case and punctuation.
+
+    >>> is_named("y_true", LABEL_NAMES), is_named("Fold ID", FOLD_NAMES)
+    (True, True)
+    """
+    return "".join(words(name or "")) in names
 
 
 def is_number(cell: str) -> bool:

@@ -22,7 +22,9 @@ def match_columns(names: list[str], targets: TextTargets, classes: Collection[st
     owner = {name: output for output, target in enumerate(targets) for name in target}
     found = exact = [owner.get(name) for name in names]
     stems = _stems(names)
-    if None in exact:
+    for start, end in affixes(names, targets)[:1] if None in exact else ():
+        found = [owner[name[len(start) : len(name) - len(end)]] for name in names]
+    if None in found:
         spelled = {words(" ".join(target)): output for output, target in enumerate(targets)}
         loose = [[spelled.get(name) if name else None for name in stem] for stem in stems]
         found = min(exact, *loose, key=lambda match: match.count(None))
@@ -52,6 +54,28 @@ def match_columns(names: list[str], targets: TextTargets, classes: Collection[st
                 "Correct the header, or list `targets` to match it."
             )
     return in_order
+
+
+def affixes(names: list[str], targets: TextTargets) -> list[tuple[str, str]]:
+    """Each prefix and suffix with which every class, exactly as it is written, is among the names.
+
+    >>> affixes(["id", "p_C", "p_C++"], [["C"], ["C++"]])
+    [('p_', '')]
+    """
+    if any(len(target) > 1 for target in targets):
+        return []
+    present, longest = set(names), max((target[0] for target in targets), key=len)
+    tried = (
+        (name[:at], name[at + len(longest) :])
+        for name in names
+        for at in range(len(name))
+        if name.startswith(longest, at)
+    )
+    return [
+        (start, end)
+        for start, end in dict.fromkeys(tried)
+        if all(start + own + end in present for (own,) in targets)
+    ]
 
 
 def stands_for_first(name: str, targets: TextTargets, classes: Collection[str], file: File) -> bool:

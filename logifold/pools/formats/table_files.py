@@ -5,19 +5,22 @@ import re
 import sys
 from array import array
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from logifold.pools.files import File
-from logifold.pools.formats.cells import is_between_integers, is_fraction, mostly
-from logifold.pools.formats.tables import DECIMAL_COMMAS, HEAD_ROWS, Table, frame_table
+from logifold.pools.formats.cells import is_between_integers, is_fraction, is_number, mostly
+from logifold.pools.formats.tables import COMMA_SEPARATORS, DECIMAL_COMMAS, HEAD_ROWS, Table, frame_table
+from logifold.pools.formats.totals import without_totals
 
 SEPARATORS = "\t;, "
 #: The separator of a file whose lines must not be split.
 _UNSPLIT = "\x1f"
 _SAMPLE_CHARACTERS = 2**14
+_TITLE_LINES = 5
 
 
 def read_table(
@@ -35,7 +38,9 @@ def read_table(
         if file.format == "Parquet":
             import pandas as pd
 
-            return frame_table(pd.read_parquet(file.path), file)
+            return without_totals(
+                frame_table(pd.read_parquet(file.path) if file.frame is None else file.frame, file), classes
+            )
         separator = file.separator or _sniff(file, classes)
         rows = _rows(file, separator, classes)
         start = [(line, [cell.strip() for cell in cells]) for line, cells in islice(rows, HEAD_ROWS)]
@@ -51,16 +56,17 @@ def read_table(
             and any(map(is_between_integers, cells))
             for name, cells in zip(first, head, strict=True)
         ]
-        lines, columns = _columns(chain(start[header:], rows), numeric)
+        lines, columns = _columns(chain(start[header:], rows), numeric, separator in COMMA_SEPARATORS)
     read_as, setting = ("a header", "false") if header else ("data", "true")
     note = (
         f" The first line of {file.path.name}, starting {first[0][:40]!r}, was read as {read_as}; "
         f"if it is not, set `header: {setting}`."
     )
     names = first if header else None
-    return Table(
+    table = Table(
         file=file, names=names, columns=columns, head=head, lines=lines, separator=separator, note=note
     )
+    return without_totals(table, classes)
 
 
 def _rows(file: File, separator: str, classes: Collection[str]) -> Iterator[tuple[int, list[str]]]:
@@ -68,27 +74,49 @@ def _rows(file: File, separator: str, classes: Collection[str]) -> Iterator[tupl
     # Not `pandas.read_csv`, which silently pads a short row and joins what a stray quote divides.
     with file.path.open(encoding="utf-8-sig", newline="") as text:
         reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
-        rows = ((reader.line_num, cells) for cells in reader if _trim(cells))
-        if not (top := list(islice(rows, 2))):
+        written = ((reader.line_num, len(cells), cells) for cells in reader)
+        rows = (row for row in written if _trim(row[2]))
+        if not (top := list(islice(rows, _TITLE_LINES + 2))):
             raise file.refusal("the file is empty. Save one row per input.")
-        first_line, first = top[0]
+        top = top[_title_lines([cells for _, _, cells in top], classes) :]
+        first_line, _, first = top[0]
         # `numpy.savetxt` writes its header as a comment.
         if first[0] == "#" and separator == " " and len(first) > 1:
             del first[0]
         elif first[0].strip() not in classes:
             first[0] = first[0].removeprefix("# ")
         # R's `write.table` gives its row names no cell in the header.
-        if len(top[-1][1]) - 1 == len(first) > 1 and not any(is_fraction(cell.strip()) for cell in first):
+        if len(top[:2][-1][2]) - 1 == len(first) > 1 and not any(is_fraction(cell.strip()) for cell in first):
             first.insert(0, "")
-        for line, cells in chain(top, rows):
+        for line, width, cells in chain(top, rows):
+            # Its last cells were there, and empty, as a column of notes mostly is.
+            if len(cells) < len(first) <= width:
+                cells += [""] * (len(first) - len(cells))
             if len(cells) != len(first):
                 commas = separator == "," and len(cells) > len(first) and not any(map(is_fraction, cells))
                 raise file.refusal(
                     f"split at {separator!r}, line {first_line} has {len(first)} cells but line {line} has "
-                    f"{len(cells)}. Fill in any missing value. Remove any title above the header and any "
-                    "notes or totals, or set `separator`." + f" {DECIMAL_COMMAS}" * commas
+                    f"{len(cells)}. Fill in any missing value. Remove any notes, and any title unless a "
+                    "header follows it, or set `separator`." + f" {DECIMAL_COMMAS}" * commas
                 )
             yield line, cells
+
+
+def _title_lines(top: list[list[str]], classes: Collection[str]) -> int:
+    """How many of the first rows are ``sep=;`` or a title: narrower than a header below them, and no data."""
+
+    def is_words(cells: list[str]) -> bool:
+        return not any(is_fraction(cell.strip()) for cell in cells) and not is_number(cells[0].strip())
+
+    skipped = int(len(top) > 1 and bool(re.fullmatch("sep=.?", top[0][0].strip())) and len(top[0]) == 1)
+    for number in range(skipped + 1, len(top) - 1):
+        titles, header, below = top[skipped:number], top[number], top[number + 1]
+        is_header = is_words(header) and (any(map(is_fraction, below)) or not set(classes) & set(header[1:]))
+        if is_header and all(
+            is_words(cells) and len(cells) < min(len(header), len(below)) for cells in titles
+        ):
+            return number
+    return skipped
 
 
 def _trim(cells: list[str]) -> list[str]:
@@ -97,7 +125,9 @@ def _trim(cells: list[str]) -> list[str]:
     return cells
 
 
-def _columns(rows: Iterator[tuple[int, list[str]]], numeric: list[bool]) -> tuple[array, list[np.ndarray]]:
+def _columns(
+    rows: Iterator[tuple[int, list[str]]], numeric: list[bool], commas: bool
+) -> tuple[array, list[np.ndarray]]:
     """The rows' line numbers, and their (rows,) columns, of floats or else of objects."""
     lines = array("q")
     columns: list[Any] = [array("d") if flag else [] for flag in numeric]
@@ -106,7 +136,9 @@ def _columns(rows: Iterator[tuple[int, list[str]]], numeric: list[bool]) -> tupl
         for n, cells in enumerate(zip(*(cells for _, cells in batch), strict=True)):
             if isinstance(columns[n], array):
                 try:
-                    columns[n].fromlist([*map(float, cells)])
+                    columns[n].fromlist(
+                        [*map(float, (cell.replace(",", ".") for cell in cells) if commas else cells)]
+                    )
                     continue
                 except ValueError:
                     columns[n] = list(columns[n])
@@ -117,6 +149,8 @@ def _columns(rows: Iterator[tuple[int, list[str]]], numeric: list[bool]) -> tupl
 def _sniff(file: File, classes: Collection[str]) -> str:
     with file.path.open(encoding="utf-8-sig") as text:
         sample = text.read(_SAMPLE_CHARACTERS).removeprefix("# ")
+    if declared := re.match(r'"?sep=(.)"?\1*$', sample, re.MULTILINE):
+        return declared[1]
     lines = [
         line for line in re.findall(r"^(.*)\n", sample, re.MULTILINE) or [sample] if line.strip(SEPARATORS)
     ]
@@ -125,8 +159,11 @@ def _sniff(file: File, classes: Collection[str]) -> str:
         return _UNSPLIT
     sniffer = csv.Sniffer()
     sniffer.preferred = list(SEPARATORS)
-    try:
-        return sniffer.sniff("\n".join(lines), SEPARATORS).delimiter
-    except csv.Error:
-        # There is nothing to find in a file of one column.
-        return ","
+    # A title would throw the sniffer off, so the lines that may hold one are first left out.
+    for skipped in (min(_TITLE_LINES, len(lines) // 3), 0):
+        with suppress(csv.Error):
+            found = sniffer.sniff("\n".join(lines[skipped:]), SEPARATORS).delimiter
+            if not skipped or all(found in line for line in lines[skipped - 1 : skipped + 1]) or found != " ":
+                return found
+    # There is nothing to find in a file of one column.
+    return ","

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,14 @@ from logifold.errors import listing
 from logifold.pools.files import File
 from logifold.pools.formats.arrays import as_text
 from logifold.pools.formats.cells import (
+    FOLD_NAMES,
     TRUTH_VALUES,
     counts_from,
     is_between_integers,
     is_fraction,
     is_id_name,
     is_missing,
+    is_named,
     is_number,
     mostly,
 )
@@ -25,7 +27,11 @@ from logifold.pools.rows import Rows, identified_rows
 #: The rows that are looked at to tell what each column is.
 HEAD_ROWS = 100
 _INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?")
-DECIMAL_COMMAS = "Decimal commas are not read: save the numbers with decimal points."
+#: Between these, a comma in a number is its decimal mark.
+COMMA_SEPARATORS = (";", "\t")
+DECIMAL_COMMAS = (
+    "Decimal commas are read only between semicolons or tabs: save the numbers with decimal points."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,12 +71,13 @@ class Table:
 
     def _number(self, cell: str, row: int, column: int) -> float:
         try:
-            return float(TRUTH_VALUES.get(cell.lower(), cell))
+            has_comma = self.separator in COMMA_SEPARATORS and is_number(cell)
+            return float(TRUTH_VALUES.get(cell.lower(), cell.replace(",", ".") if has_comma else cell))
         except ValueError:
             if is_missing(cell):
                 remedy = "A value is missing or NaN. Compute this row again."
             elif is_number(cell):
-                remedy = DECIMAL_COMMAS if "," in cell else "Save fractions, not percentages."
+                remedy = "Save fractions, not percentages." if "%" in cell else DECIMAL_COMMAS
             else:
                 remedy = "Keep only a header, an id and the numbers, with no title or notes; or set "
                 remedy += "`header`, `id` or `separator`." if self.lines else "`id`."
@@ -124,6 +131,7 @@ class Table:
             if (name := self.name(column))
             and name not in classes
             and is_id_name(name)
+            and not is_named(name, FOLD_NAMES)
             and not any(map(is_between_integers, self.head[column]))
         ]
 
@@ -137,11 +145,34 @@ class Table:
 
     def rows(self, count: int, found: list[int]) -> Rows:
         """The rows, identified by the declared id, else by the column ``found``, else by the index."""
+        folds = [
+            n
+            for n, name in enumerate(self.names or ())
+            if is_named(name, FOLD_NAMES) and not self.has_fractions(n)
+        ]
+        return replace(self._rows(count, found), has_folds=bool(folds), groups=self._groups())
+
+    def _groups(self) -> list[str] | None:
+        if (name := self.file.groups) is None:
+            return None
+        if name not in (self.names or ()):
+            raise self.file.refusal(
+                f"there is no column {name!r} of `groups` among {listing(self.names or (), 20)}."
+            )
+        if "" in (groups := self.text((self.names or []).index(name))):
+            raise self.file.refusal(f"row {groups.index('')} has no group. Give each row one.")
+        return groups
+
+    def _rows(self, count: int, found: list[int]) -> Rows:
         file, declared = self.file, self.declared_id()
         if file.id is False:
             return Rows(file, count, note=self.note)
         if declared is not None:
             return identified_rows(file, self.text(declared), self.note)
+        # A patient's id repeats, and a row's does not.
+        found = [column for column in found if file.groups is None or self.name(column) != file.groups]
+        if len(found) > 1:
+            found = [column for column in found if len(set(self.text(column))) == count] or found
         if len(found) > 1:
             names = listing(self.name(column) for column in found)
             raise file.refusal(f"any of the columns {names} could identify the rows. Name one with `id`.")

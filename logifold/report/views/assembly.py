@@ -3,15 +3,14 @@
 from dataclasses import replace
 
 from logifold.report.outcome import Outcome
-from logifold.report.views.comparison import levels_view, methods_view
+from logifold.report.views.comparison import classes_view, levels_view, methods_view
 from logifold.report.views.history import growth_view, lineage_view, with_ancestors
 from logifold.report.views.input_map import map_view
 from logifold.report.views.knowledge import atlas_view, contributions_view, tree_view
-from logifold.report.views.mistakes import confusion_view, gallery_view
+from logifold.report.views.mistakes import confusion_view, gallery_view, wrong_labels_view
 from logifold.report.views.survey import Survey
 from logifold.report.views.trust import answers_view, coverage_view, reliability_view
 from logifold.report.views.view import View
-from logifold.voting.glued.trust import at_most
 from logifold.voting.outputs import CHUNK_VALUES
 
 #: The validation rows that stand in for rows without labels: at least, and at most.
@@ -23,7 +22,7 @@ def make_views(outcome: Outcome) -> dict[str, View]:
     panel, labelled = outcome.panel, outcome
     if outcome.labels is None:
         room = CHUNK_VALUES // sum(map(len, panel.evidence.atlas.charts.values()))
-        sample = at_most(panel.evidence, min(max(room, STAND_INS[0]), STAND_INS[1]))
+        sample = panel.evidence.at_most(min(max(room, STAND_INS[0]), STAND_INS[1]))
         labelled = Outcome(panel, panel.observe(sample.logits), sample.labels)
     survey = Survey.of(panel.evidence)
     society, voters = outcome.society, panel.evidence.atlas.charts
@@ -32,6 +31,7 @@ def make_views(outcome: Outcome) -> dict[str, View]:
     scored = {
         "methods": methods_view(labelled),
         "levels": levels_view(labelled),
+        "classes": classes_view(labelled),
         "coverage": coverage_view(labelled),
         "reliability": reliability_view(labelled),
         "contributions": contributions_view(labelled, survey),
@@ -50,5 +50,6 @@ def make_views(outcome: Outcome) -> dict[str, View]:
         "growth": growth_view(family, voters),
         "lineage": None if society is None else lineage_view(society.members, accuracy, voters),
         "gallery": gallery_view(outcome),
+        "wrong_labels": wrong_labels_view(outcome),
     }
     return {key: view for key, view in views.items() if view is not None}

@@ -2,63 +2,106 @@
 
 from logifold.report.outcome import Outcome
 from logifold.report.views.view import Column, Row, Table, View
-from logifold.report.words import count, method_name, percent, points
-from logifold.voting.scores import paired_interval
+from logifold.report.words import count, method_name, metric_words, percent, points
+from logifold.voting.deciding.metrics import METRICS
+from logifold.voting.scores import paired_metric_interval
+
+MOST_CLASSES = 200
+
+
+def judged(outcome: Outcome) -> dict[str, float]:
+    """Each method's score by the rule's goal. Higher is better, so a cost has its sign turned."""
+    goal = outcome.panel.rule.goal
+    return {
+        method: own[goal.name] * (1 if goal.costs is None else -1) for method, own in outcome.scores.items()
+    }
+
+
+def _difference(outcome: Outcome, first: str, second: str) -> tuple[float, float, float]:
+    assert outcome.labels is not None
+    answers = outcome.predictions[first], outcome.predictions[second]
+    return paired_metric_interval(outcome.panel.rule.goal, outcome.labels, *answers, outcome.vote.classes)
 
 
 def verdict(outcome: Outcome) -> str | None:
     """Which method won, and whether by more than noise. ``None`` without labels."""
-    if not (accuracy := outcome.accuracy()):
+    if not (scores := judged(outcome)):
         return None
     if outcome.fitted_rows:
         return f"No method is named the winner. {outcome.alarms()[-1]}"
-    right = {method: outcome.is_right(said) for method, said in outcome.predictions.items()}
-    own, rules = outcome.panel.rule.name, outcome.panel.rules
+    own, rules, goal = outcome.panel.rule.name, outcome.panel.rules, outcome.panel.rule.goal
+    is_share = goal.costs is None and isinstance(goal.metric, str)
 
     def compare(first: str, second: str, verb: str) -> str:
-        if accuracy[first] == accuracy[second]:
-            return (
-                f"The {method_name(first)} ties with the {method_name(second)} at {percent(accuracy[first])}."
-            )
-        difference, low, high = paired_interval(right[first], right[second])
+        value = outcome.scores[first][goal.name]
+        figure = percent(value) if is_share else f"{value:.4g}"
+        figure += f" in {metric_words(goal.name)}" * (goal.name != "accuracy")
+        if scores[first] == scores[second]:
+            return f"The {method_name(first)} ties with the {method_name(second)} at {figure}."
+        difference, low, high = _difference(outcome, first, second)
+        lead, ends = f"{difference:.3g}", f"{low:+.3g} to {high:+.3g}"
+        if is_share:
+            lead, ends = f"{100 * difference:.2f} points", f"{points(low)} to {points(high)}"
         return (
-            f"The {method_name(first)} {verb} {percent(accuracy[first])}, {100 * difference:.2f} points "
-            f"ahead of the {method_name(second)}. That is {'beyond' if low > 0 else 'within'} noise "
-            f"(95% interval {points(low)} to {points(high)})."
+            f"The {method_name(first)} {verb} {figure}, {lead} ahead of the {method_name(second)}. That is "
+            f"{'beyond' if low > 0 else 'within'} noise (95% interval {ends})."
         )
 
-    baseline = max((method for method in accuracy if method not in rules), key=accuracy.__getitem__)
-    winner = max([own, *accuracy], key=accuracy.__getitem__)
+    baseline = max((method for method in scores if method not in rules), key=scores.__getitem__)
+    winner = max([own, *scores], key=scores.__getitem__)
     if winner == own:
         return compare(own, baseline, "wins with")
     sentence = compare(winner, own, "wins with")
-    if winner != baseline and accuracy[own] != accuracy[baseline]:
-        ahead, behind = sorted([own, baseline], key=lambda method: -accuracy[method])
+    if winner != baseline and scores[own] != scores[baseline]:
+        ahead, behind = sorted([own, baseline], key=lambda method: -scores[method])
         sentence += " " + compare(ahead, behind, "has")
     return sentence
 
 
 def methods_view(outcome: Outcome) -> View:
-    """Each method's accuracy, and its paired difference from the chosen rule's."""
-    accuracy, own = outcome.accuracy(), outcome.panel.rule.name
-    right = {method: outcome.is_right(said) for method, said in outcome.predictions.items()}
-    order = sorted(accuracy, key=lambda method: -accuracy[method])
+    """Each method's scores, and its paired difference from the chosen rule's."""
+    scores, own, goal = judged(outcome), outcome.panel.rule.name, outcome.panel.rule.goal
+    order = sorted(scores, key=lambda method: -scores[method])
     rows: list[Row] = []
     for method in order:
-        interval = (None,) * 3 if method == own else paired_interval(right[method], right[own])
+        interval = (None,) * 3 if method == own else _difference(outcome, method, own)
         chart = outcome.panel.best_chart if method == "best_chart" else None
-        rows.append({"method": method_name(method), "chart": chart, "accuracy": accuracy[method]})
+        rows.append({"method": method_name(method), "chart": chart, **outcome.scores[method]})
         rows[-1].update(zip(("difference", "low", "high"), interval, strict=True))
+    is_share = goal.name in METRICS
     columns = [
         Column("method", "Method", remark="chart"),
-        Column("accuracy", "Accuracy", "percent"),
-        Column("difference", f"Points against the {method_name(own)}", "difference"),
+        Column(goal.name, metric_words(goal.name).capitalize(), "percent" if is_share else "level"),
+        Column(
+            "difference",
+            f"{'Points' if is_share else 'Hundredths'} against the {method_name(own)}",
+            "difference",
+        ),
     ]
     note = (
         f"All on the same {count(len(outcome.vote), 'row')}; the best chart is chosen on validation. "
         "A line is the 95% interval of the paired difference. A grey one reaches zero, and may be noise."
+    ) + " The best chart and the average of all charts are calibrated and tuned as the vote is." * bool(
+        outcome.panel.tuned
     )
     return View("The vote and the baselines", note, rows, Table(columns, stress=order.index(own)))
+
+
+def classes_view(outcome: Outcome) -> View:
+    """The vote's recall, precision and F1 on each class, weakest first."""
+    rows = sorted((row for row in outcome.per_class() if row["rows"]), key=lambda row: row["f1"])[
+        :MOST_CLASSES
+    ]
+    rows = [row | {"class": str(row["class"]), "size": count(row["rows"], "row")} for row in rows]
+    columns = [Column("class", "Class", remark="size")]
+    columns += [Column(key, key.capitalize(), "share") for key in ("recall", "precision", "f1")]
+    scalars = outcome.scalars()
+    note = (
+        f"Balanced accuracy {percent(scalars['balanced_accuracy'])}, macro-F1 "
+        f"{percent(scalars['macro_f1'])}, log loss {scalars['log_loss']:.4f}"
+        + (f", AUROC {scalars['auroc']:.4f}." if "auroc" in scalars else ".")
+    )
+    return View("Each class", note, rows, Table(columns))
 
 
 def levels_view(outcome: Outcome) -> View | None:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.report.outcome import SPEAKERS, Outcome, Panel
+from logifold.report.outcome import Outcome
+from logifold.report.panel import SPEAKERS, Panel
 from logifold.report.views.images import heat_png
 from logifold.report.views.survey import Survey, varied_first
 from logifold.report.views.view import Cell, Column, Grid, Row, Table, View
 from logifold.report.words import count, method_name, some
-from logifold.voting.glued.trust import at_most
 from logifold.voting.outputs import CHUNK_VALUES
 from logifold.voting.refined.tree import target_tree
 from logifold.voting.targets import Atlas
@@ -66,7 +66,7 @@ def tree_view(panel: Panel, accuracy: dict[str, float]) -> View | None:
     evidence, rule = panel.evidence, panel.levelled
     classes, note = evidence.atlas.classes, "Each node is a set of classes that some charts know. "
     if rule is not None:
-        sample = at_most(evidence, max(CHUNK_VALUES // rule.values_per_row(), 400))
+        sample = evidence.at_most(max(CHUNK_VALUES // rule.values_per_row(), 400))
         tree, shares = rule.tree, rule.by_level(sample.logits).entered.tolist()
         walked = count(len(sample.labels), "validation row")
         note += f"The bar is the share of {walked} that the {method_name(rule.name)} leads into it."

@@ -95,6 +95,24 @@ def gallery_view(outcome: Outcome) -> View | None:
     return View("Inputs to look at", note, rows, Gallery())
 
 
+def wrong_labels_view(outcome: Outcome) -> View | None:
+    """The validation rows whose labels are likeliest to be wrong."""
+    if not (suspects := outcome.wrong_labels[:CARDS]):
+        return None
+    read = outcome.read_validation
+    images = thumbnails(read(torch.tensor([suspect["row"] for suspect in suspects]))) if read else None
+    rows: list[Row] = [
+        {"row": suspect["row"], "id": suspect["id"] if isinstance(suspect["id"], str) else None}
+        | ({"image": images[place]} if images else {})
+        | {"label": str(suspect["label"]), "answer": str(suspect["likelier"]), "accepted": True}
+        | {"confidence": suspect["likelier_probability"]}
+        | {"reasons": f"The label has a probability of {percent(suspect['label_probability'])}."}
+        for place, suspect in enumerate(suspects)
+    ]
+    note = "Validation rows, each judged by a vote that was not fitted on it. Some are merely hard."
+    return View("Likely wrong labels", note, rows, Gallery())
+
+
 def _reasons(outcome: Outcome, row: int) -> list[str]:
     atlas, columns = outcome.panel.rule.atlas, outcome.observed.columns
     if "speaker/chart" not in columns:

@@ -153,7 +153,7 @@ class Addition:
 
     def _outputs(self, outputs: Any) -> Member:
         header = list(getattr(outputs, "columns", ()))
-        is_named = header and all(isinstance(name, str) and name in self.classes for name in header)
+        is_named = len(header) > 1 and all(isinstance(name, str) and name in self.classes for name in header)
         member = self._member(None, header if is_named else None)
         if self.transform is not None:
             raise LogifoldError(f"{self.who} is given as saved outputs, which no `transform` can change.")

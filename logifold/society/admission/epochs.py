@@ -14,7 +14,8 @@ from logifold.society.admission.joining import Answers, enrol
 from logifold.society.admission.keep import Keep
 from logifold.society.member import Member
 from logifold.society.membership import Membership
-from logifold.voting.evidence import chart_accuracy, mark_calibration
+from logifold.voting.deciding.metrics import Metric, chart_score
+from logifold.voting.evidence import mark_calibration
 from logifold.voting.targets import resolve_targets
 
 #: How many kept epochs are read again at each offer, in turn, so that a damaged one gives up its place.
@@ -64,15 +65,17 @@ def count_members(society: Membership) -> int:
     return len(society._store.known()[0])
 
 
-def choosing_accuracy(society: Membership, member: Member, logits: Tensor, labels: Tensor) -> float:
-    """A chart's accuracy in its flat target, on the validation rows that may choose."""
+def choosing_score(
+    society: Membership, member: Member, logits: Tensor, labels: Tensor, metric: Metric
+) -> float:
+    """A chart's metric in its flat target, on the validation rows that may choose."""
     header, validation = society._store.header, society._store.validation
     if validation is None:
         rows = ~mark_calibration(len(labels), header["calibration"], header["seed"])
     else:
         rows = ~validation.calibration
     targets = resolve_targets(society.classes, member.targets, member.name)
-    return chart_accuracy(logits[rows], targets, labels[rows], len(society.classes))
+    return chart_score(metric, logits[rows], targets, labels[rows], society.classes)
 
 
 def offer(
@@ -90,13 +93,13 @@ def offer(
     twins = (twin for twin in twins if twin.name == name or twin.name.rpartition(".")[0] == name)
     joined = next((twin for twin in twins if store.is_same(twin, member, logits, weights)), None)
     member = replace(member, name=joined.name if joined else _free(name, members))
-    own = [other for other in members.values() if other.run_id == member.run_id] if keep.best else []
-    accuracies = _accuracies(society, run, own, answers.labels)
-    accuracies[member.name] = accuracy = choosing_accuracy(society, member, logits, answers.labels)
+    own = [m for m in members.values() if m.run_id == member.run_id and not m.is_derived] if keep.best else []
+    accuracies = _accuracies(society, run, own, answers.labels, keep.metric)
+    accuracies[member.name] = accuracy = choosing_score(society, member, logits, answers.labels, keep.metric)
     surplus = keep.surplus(accuracies)
     if joined is None and (not keep.admits(member.epoch or 0, accuracy) or member.name in surplus):
         return None
-    if joined is None and member.name != name:
+    if joined is None and member.name != name and not member.is_derived:
         run.warn(
             "repeated",
             f"The run {member.run!r} has trained {name!r} again, with another result. The earlier member "
@@ -113,7 +116,9 @@ def offer(
     return joined
 
 
-def _accuracies(society: Membership, run: _Run, members: list[Member], labels: Tensor) -> dict[str, float]:
+def _accuracies(
+    society: Membership, run: _Run, members: list[Member], labels: Tensor, metric: Metric
+) -> dict[str, float]:
     """Those of the sound members, in their order. A damaged one stays, since it may be restored."""
     store, names = society._store, {member.name for member in members}
     run.accuracies = dict([item for item in run.accuracies.items() if item[0] in names][REREAD:])
@@ -122,7 +127,9 @@ def _accuracies(society: Membership, run: _Run, members: list[Member], labels: T
             if member.name not in run.accuracies:
                 read_document(store.member_path(member.name))
                 store.tensors.verify(member.references())
-                run.accuracies[member.name] = choosing_accuracy(society, member, store.logits(member), labels)
+                run.accuracies[member.name] = choosing_score(
+                    society, member, store.logits(member), labels, metric
+                )
         except DamageError as error:
             run.warn(member.name, f"{member.name!r} no longer counts among the kept epochs: {error}")
     return {member.name: run.accuracies[member.name] for member in members if member.name in run.accuracies}

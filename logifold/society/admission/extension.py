@@ -1,6 +1,6 @@
 """Adding classes, and their validation rows, to a society that has members."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from logifold.errors import LogifoldError, listing
 from logifold.models.calling.batches import Unpack, labelled, take_inputs
 from logifold.society.inference.loading import Build, Networks
+from logifold.society.member import Member
 from logifold.society.membership import Membership
 from logifold.society.rows.loaders import label_reader, planned_rows, require_whole_pass, sample_ids
 from logifold.society.storage.validation import Validation
@@ -33,7 +34,7 @@ def extend(
         raise LogifoldError("The society has no member yet. Create it anew with all its classes.")
     known = society.classes
     everything = list(check_classes([*known, *(name for name in classes if name not in known)]))
-    labels, ids = _read_rows(val, everything, unpack)
+    labels, ids = read_rows(val, everything, unpack)
     members, networks = society.members, Networks(society, build)
 
     def has_already(stored: slice) -> bool:
@@ -43,9 +44,12 @@ def extend(
             return False
         if ids and old.sample_ids:
             return ids[:n_rows] == old.sample_ids[stored]
-        _require_runnable(networks)
+        require_runnable(networks, members)
         return all(
-            _alike(networks.logits(member, _inputs(val, 0, unpack))[:n_rows], store.logits(member)[stored])
+            same_answers(
+                networks.logits(member, batches_of_inputs(val, 0, unpack))[:n_rows],
+                store.logits(member)[stored],
+            )
             for member in list(members.values())[-1:]
         )
 
@@ -65,15 +69,17 @@ def extend(
             f"The validation set has the samples {listing(twice, 3)} already. Give the new rows alone, or "
             "all the old ones in their order and then the new."
         )
-    if not first:
-        ids = [*old.sample_ids, *ids] if ids and old.sample_ids else None
     marks = mark_calibration(
         len(labels) - first, store.header["calibration"], store.header["seed"] + len(known)
     )
-    new = Validation(torch.cat([old.labels, labels[first:]]), torch.cat([old.calibration, marks]), ids)
+    new = old.followed_by(Validation(labels[first:], marks, ids and ids[first:]))
+    new = replace(new, sample_ids=ids) if first else new
 
-    _require_runnable(networks)
-    answers = {name: networks.logits(member, _inputs(val, first, unpack)) for name, member in members.items()}
+    require_runnable(networks, members)
+    answers = {
+        name: networks.logits(member, batches_of_inputs(val, first, unpack))
+        for name, member in members.items()
+    }
     with store.writing() as files:
         if store.members() != members or store.header["validation"] != old.key:
             raise LogifoldError(
@@ -86,32 +92,31 @@ def extend(
             outputs = {old.key: member.outputs[old.key], **store.tensors.put(files, {new.key: logits})}
             files.write_document(store.member_path(name), replace(member, outputs=outputs).to_document())
         counts = [*store.header.get("earlier", []), len(known)]
-        store.stage_validation(files, new, classes=everything, earlier=counts)
+        store.stage_validation(files, new, classes=everything, earlier=counts, replaced=[])
     society.record_event(
         f"The society learnt of {listing(everything[len(known) :])}, with {len(marks):,} validation rows."
     )
 
 
-def _alike(logits: Tensor, stored: Tensor) -> bool:
+def same_answers(logits: Tensor, stored: Tensor) -> bool:
     """Whether two runs answered the same (rows, targets), allowing for another device or precision."""
     logits, stored = logits.cpu().float(), stored.float()
     return bool((logits - stored).abs().mean() <= 0.02 * stored.abs().mean())
 
 
-def _read_rows(val: Any, classes: list[ClassName], unpack: Unpack | None) -> tuple[Tensor, list[str] | None]:
+def read_rows(val: Any, classes: list[ClassName], unpack: Unpack | None) -> tuple[Tensor, list[str] | None]:
+    """A loader's (rows,) class positions and its ids."""
     rows = planned_rows(val)
-    require_whole_pass([rows], val, "extend")
+    require_whole_pass([rows], val, "A change of the validation set")
     if rows != list(range(len(val.dataset))):
-        raise LogifoldError(
-            "extend: the validation loader must give each row once, in order. Use shuffle=False."
-        )
+        raise LogifoldError("The validation loader must give each row once, in order. Use shuffle=False.")
     reader = label_reader(classes, val)
     with torch.random.fork_rng(devices=[]):
         labels = torch.cat([reader(labelled(batch, unpack)[1]).cpu() for batch in val])
     return labels, sample_ids(val.dataset)
 
 
-def _inputs(val: DataLoader[Any], skipped: int, unpack: Unpack | None) -> Iterator[Any]:
+def batches_of_inputs(val: DataLoader[Any], skipped: int, unpack: Unpack | None) -> Iterator[Any]:
     """The batches of inputs after the first ``skipped`` rows."""
     for batch in val:
         inputs, labels = labelled(batch, unpack)
@@ -120,9 +125,10 @@ def _inputs(val: DataLoader[Any], skipped: int, unpack: Unpack | None) -> Iterat
         skipped = max(0, skipped - len(labels))
 
 
-def _require_runnable(networks: Networks) -> None:
+def require_runnable(networks: Networks, members: Mapping[str, Member]) -> None:
+    """Name every one of these that cannot answer new rows."""
     unable: dict[str, list[str]] = {}
-    for name, member in networks.society.members.items():
+    for name, member in members.items():
         try:
             obstacle = networks.obstacle(member)
         except LogifoldError as error:

@@ -1,6 +1,5 @@
 """Making a member out of a network or saved outputs, with every check that comes before the disk."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -30,7 +29,7 @@ from logifold.society.rows.loaders import (
     sample_ids,
 )
 from logifold.voting.outputs import as_tensor
-from logifold.voting.promise.row_checks import require_home_rows, warn_if_chance
+from logifold.voting.promise.row_checks import require_home_rows, warn_if_chance, warn_if_probabilities
 from logifold.voting.targets import ClassName, resolve_targets
 
 
@@ -125,18 +124,6 @@ def network_answers(
     return replace(member, transform=CUSTOM if transform is not None and steps is None else steps), answers
 
 
-def by_header(outputs: Any, member: Member) -> Any:
-    """A data frame whose columns are named after the member's targets, in their order; else as it is."""
-    columns, names = list(getattr(outputs, "columns", ())), [target[0] for target in member.targets]
-    if (
-        columns
-        and all(isinstance(column, str) for column in columns)
-        and set(columns) == set(map(str, names))
-    ):
-        return outputs[[str(name) for name in names]] if member.merge is None else outputs
-    return outputs
-
-
 def checked_logits(society: Membership, member: Member, answers: Answers) -> Tensor:
     """A chart's (rows, targets) validation logits, unless its answers cannot be stored."""
     classes = society.classes
@@ -161,13 +148,8 @@ def enrol(
 ) -> Member:
     """Check a chart's answers, then store it. ``quiet`` drops the warning about a chart at chance."""
     classes, logits = society.classes, checked_logits(society, member, answers)
-    given = logits if member.merge is None else answers.outputs
-    if member.kind == "logits" and given.min() >= 0 and (given.float().sum(1) - 1).abs().max() < 0.01:
-        warnings.warn(
-            f"Chart {member.name!r} is declared as logits, but every row looks like probabilities. "
-            "If they are, declare kind='probs'.",
-            stacklevel=1,
-        )
+    if member.kind == "logits":
+        warn_if_probabilities(member.name, logits if member.merge is None else answers.outputs)
     joined = society._store.join(member, logits, answers.labels, answers.sample_ids, weights)
     if not quiet:
         targets = resolve_targets(classes, member.targets, member.name)

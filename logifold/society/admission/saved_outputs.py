@@ -1,6 +1,6 @@
 """A chart's validation outputs as they were saved: in files, or in a table with a header."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.pools import order_by_id, read_labels, read_outputs
+from logifold.pools import order_by_id, read_labels
 from logifold.pools.files import File
 from logifold.pools.formats.arrays import read_array
-from logifold.society.admission.joining import Answers, by_header
+from logifold.pools.formats.cells import counts_from
+from logifold.pools.outputs import file_logits
+from logifold.society.admission.joining import Answers
 from logifold.society.member import Member
 from logifold.society.membership import Membership
 from logifold.voting.labels import LabelReader
-from logifold.voting.outputs import as_tensor
+from logifold.voting.outputs import as_tensor, look_like_probabilities, require_same_kind
 
 
 def saved_answers(
@@ -26,17 +28,19 @@ def saved_answers(
     ``reading`` holds the keywords of `read_outputs` for ``outputs`` and of `read_labels` for ``labels``.
     """
     classes, who = society.classes, f"Chart {member.name!r}"
-    ids = label_ids = None
-    if isinstance(outputs, str | PathLike):
-        who = f"{who} ({outputs})"
-        values, ids = _read(Path(outputs).expanduser(), society, member, mapped, reading.get("outputs", {}))
-    else:
-        values = as_tensor(outputs if mapped else by_header(outputs, member), who).cpu()
+    who, label_ids = f"{who} ({outputs})" if isinstance(outputs, str | PathLike) else who, None
+    values, ids = saved_outputs(society, member, outputs, mapped, reading.get("outputs"))
+    values = values.cpu()
     if isinstance(labels, str | PathLike):
         truth, label_ids = read_labels(Path(labels).expanduser(), classes, **reading.get("labels", {}))
     else:
         truth = LabelReader(classes)(labels).cpu()
     known = None if society.validation is None else society.validation.sample_ids
+    own, theirs = ids or index_ids(outputs), label_ids or index_ids(labels)
+    if own and theirs and not (ids and label_ids) and set(own) == set(theirs):
+        values, ids = values[order_by_id(own, theirs, who, "the labels")], ids and theirs
+    elif ids is None and own and set(own) == set(known or ()):
+        ids = own
     if ids is not None and label_ids is not None:
         values, ids = values[order_by_id(ids, label_ids, who, f"the labels ({labels})")], label_ids
     if values.ndim and len(values) != len(truth):
@@ -55,17 +59,58 @@ def saved_answers(
     return Answers(values, truth, ids)
 
 
-def _read(
-    path: Path, society: Membership, member: Member, mapped: bool, reading: Mapping[str, Any]
+def saved_outputs(
+    society: Membership,
+    member: Member,
+    outputs: Any,
+    mapped: bool = False,
+    reading: Mapping[str, Any] | None = None,
 ) -> tuple[Tensor, list[str] | None]:
-    """A file's outputs, of the member's kind, and its ids."""
-    if not mapped:
-        classes = society.classes
-        logits, ids = read_outputs(path, member.targets, member.kind, member.name, classes=classes, **reading)
-        return logits.exp() if member.kind == "probs" else logits, ids
-    file = File(path, f"Chart {member.name!r}", **reading)
-    file.require()
+    """The (rows, outputs) of an array, a file or a data frame, of the member's kind, and their ids.
+
+    Outputs that are ``mapped``, or that the member merges, are taken as they stand.
+    """
+    who, reading = f"Chart {member.name!r}", reading or {}
+    if isinstance(outputs, str | PathLike):
+        file = File(Path(outputs).expanduser(), who, **reading)
+        file.require()
+    elif is_frame(outputs) and not mapped and member.merge is None:
+        # An index without a name may be left over from a split, and is no id. See `index_ids`.
+        frame = outputs if any(outputs.index.names) else outputs.reset_index(drop=True)
+        file = File(Path("a data frame"), who, frame=frame, **reading)
+    else:
+        return as_tensor(outputs, who), None
+    if not mapped and (member.merge is None or file.is_table):
+        logits, rows = file_logits(file, member.targets, kind=member.kind, classes=society.classes)
+        return logits.exp() if member.kind == "probs" else logits, rows.ids
     if file.is_table:
         raise file.refusal("a mapping takes an array. Save the outputs as .npy, or give `targets` as a list.")
     array, rows = read_array(file)
     return as_tensor(array, str(file)), rows.ids
+
+
+def is_frame(outputs: Any) -> bool:
+    """Whether it is a pandas data frame with any rows."""
+    return hasattr(outputs, "columns") and hasattr(outputs, "reset_index") and len(outputs) > 0
+
+
+def index_ids(table: Any) -> list[str] | None:
+    """The index of a data frame or a series as text, unless it repeats or merely counts the rows."""
+    if not hasattr(table, "reset_index") or not table.index.is_unique:
+        return None
+    return None if counts_from(ids := list(map(str, table.index))) == 0 else ids
+
+
+def new_logits(society: Membership, names: Iterable[str], outputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Some members' (rows, targets) logits on new rows. Tables with ids follow the first one's order."""
+    members, logits, first = society.members, {}, None
+    for name in names:
+        values, ids = saved_outputs(society, members[name], outputs[name])
+        own = ids or index_ids(outputs[name])
+        first = first or (own and (own, name, ids is not None))
+        if own and first and own != first[0] and ((ids and first[2]) or set(own) == set(first[0])):
+            values = values[order_by_id(own, first[0], f"Chart {name!r}", f"chart {first[1]!r}")]
+        logits[name] = members[name].logits(values)
+        if members[name].kind == "logits" and look_like_probabilities(logits[name]):
+            require_same_kind(name, society._store.logits(members[name]), logits[name])
+    return logits

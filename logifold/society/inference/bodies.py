@@ -11,7 +11,7 @@ from torch import nn
 from logifold.files import fingerprint
 from logifold.models.calling.batches import count_inputs, take_inputs
 from logifold.society.inference.loading import Networks
-from logifold.society.member import CUSTOM, Member
+from logifold.society.member import Member
 from logifold.society.storage.tensors import contents
 
 
@@ -59,7 +59,7 @@ def _key(member: Member, head: str) -> str:
         [
             {key: value for key, value in settings.items() if key != "outputs"},
             [member.lineage.settings.get("precision", "32-true")],
-            [CUSTOM, member.run] if member.transform == CUSTOM else member.transform,
+            member.preprocessing,
             {key: digest for key, digest in weights.items() if not key.startswith(f"{head}.")},
         ]
     )

@@ -34,6 +34,15 @@ def member_inputs(member: Member, batch: Any, unpack: Unpack | None) -> Any:
     return raw_inputs(layout, batch) if layout else (unpack or split_batch)(batch)[0]
 
 
+def differ(member: Member, first: Tensor, second: Tensor) -> bool:
+    """Whether two runs' (rows, targets) logits are further apart than the member's precision explains."""
+    half = "16" in str(member.lineage.settings.get("precision")) or first.itemsize == 2
+    first, second = first.float().cpu(), second.float().cpu()
+    ours, theirs = (logits.log_softmax(1).clamp(min=NEGLIGIBLE) for logits in (first, second))
+    limit = (HALF_TOLERANCE if half else TOLERANCE) * first[ours > NEGLIGIBLE].abs().max() + 1e-5
+    return first.shape != second.shape or not (ours - theirs).abs().max() <= limit
+
+
 def mismatch(
     member: Member, stored: Tensor, run: Callable[[Any], Tensor], read: Callable[[], Any], otherwise: str
 ) -> str | None:
@@ -41,23 +50,15 @@ def mismatch(
 
     ``otherwise`` is the cause that is left when the inputs and the network are both repeatable.
     """
-    half = "16" in str(member.lineage.settings.get("precision")) or stored.itemsize == 2
-
-    def differ(first: Tensor, second: Tensor) -> bool:
-        first, second = first.float().cpu(), second.float().cpu()
-        ours, theirs = (logits.log_softmax(1).clamp(min=NEGLIGIBLE) for logits in (first, second))
-        limit = (HALF_TOLERANCE if half else TOLERANCE) * first[ours > NEGLIGIBLE].abs().max() + 1e-5
-        return first.shape != second.shape or not (ours - theirs).abs().max() <= limit
-
     inputs = read()
     try:
-        if not differ(stored, again := run(inputs)):
+        if not differ(member, stored, again := run(inputs)):
             return None
-        if differ(again, run(inputs)):
+        if differ(member, again, run(inputs)):
             cause = "It is random or keeps state in evaluation mode, as with F.dropout without `training`"
         elif not same_tensors(inputs, read()):
             cause = "The validation data changes each time that it is read, as under a random transform"
-        elif member.kind == "logits" and not differ(stored, again.softmax(1)):
+        elif member.kind == "logits" and not differ(member, stored, again.softmax(1)):
             cause = "The stored outputs are the softmax of the network's. Store its logits"
         else:
             cause = otherwise
@@ -66,6 +67,18 @@ def mismatch(
     except Exception as error:  # The user's own code runs here, and may raise anything.
         return f"cannot be run ({type(error).__name__}: {str(error).rstrip('.')})."
     return f"does not give the outputs that it stored. {cause}."
+
+
+def _as_validated(networks: Networks, member: Member, rows: list[int], batches: list[Any]) -> Tensor:
+    """A member's (rows, targets) logits on some validation rows, each from the fold that answered it."""
+    folds = getattr(networks.society.validation, "folds", None)
+    if not member.n_folds or folds is None:
+        return networks.logits(member, batches)
+    answers = {
+        number: networks.logits(member.fold(number) if number >= 0 else member, batches).float()
+        for number in folds[rows].unique().tolist()
+    }
+    return torch.stack([answers[number][place] for place, number in enumerate(folds[rows].tolist())])
 
 
 def check_members(networks: Networks, names: Iterable[str], val: Any, unpack: Unpack | None) -> list[str]:
@@ -99,9 +112,10 @@ def check_members(networks: Networks, names: Iterable[str], val: Any, unpack: Un
         # Read twice, so that `mismatch` can tell data that is random.
         readings = [first_batches(), first_batches()]
         for member in (members[name] for name in evidence.atlas.charts if members[name].weights is not None):
-            inputs = [[member_inputs(member, batch, unpack) for batch in batches] for batches in readings]
-            stored = evidence.logits[member.name][rows[: sum(map(count_inputs, inputs[0]))]]
-            run = partial(networks.logits, member)
+            reader = member.fold(0) if member.n_folds else member
+            inputs = [[member_inputs(reader, batch, unpack) for batch in batches] for batches in readings]
+            own = rows[: sum(map(count_inputs, inputs[0]))]
+            stored, run = evidence.logits[member.name][own], partial(_as_validated, networks, member, own)
             if fault := mismatch(member, stored, run, iter(inputs).__next__, _OTHER_INPUTS):
                 faults.setdefault(fault, []).append(member.name)
     return [f"{'Each of ' * (len(own) > 1)}{listing(own)} {fault}" for fault, own in faults.items()]

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -12,13 +13,15 @@ from logifold.errors import DamageError, LogifoldError, listing
 from logifold.files import fingerprint
 from logifold.models import build_network, build_transform
 from logifold.models.calling.state import weights_of
+from logifold.models.views import BUILT_IN, built_in_view
 from logifold.society.inference.running import Transform, in_precision, member_precision, run_member
 from logifold.society.member import CUSTOM, Member
 from logifold.society.membership import Membership
 from logifold.society.storage.tensors import contents
 
-Maker = nn.Module | Callable[[], nn.Module]
+Maker = nn.Module | Callable[..., Any]
 #: Per run: its module or a function that makes one, paired with its transform if that could not be stored.
+#: And the user's views, by their names.
 Build = Mapping[str, Maker | tuple[Maker, Transform]]
 
 MEMORY_BUDGET = 2**30
@@ -31,6 +34,10 @@ class _Shell:
     module: nn.Module
     tensors: dict[str, Tensor]
     loaded: dict[str, str] = field(default_factory=dict)
+
+
+def _apply(inputs: Any, step: Transform) -> Any:
+    return step(inputs)
 
 
 class Networks:
@@ -92,8 +99,22 @@ class Networks:
 
     def transform(self, member: Member) -> Transform | None:
         """The member's own preprocessing."""
-        if member.transform != CUSTOM:
-            return None if member.transform is None else build_transform(member.transform)  # type: ignore[arg-type]
+        steps = [self._step(member, step) for step in member.steps]
+        return partial(reduce, _apply, steps) if len(steps) > 1 else next(iter(steps), None)
+
+    def _step(self, member: Member, step: Mapping[str, Any]) -> Transform:
+        if step["name"] in BUILT_IN:
+            return built_in_view(step)
+        if step["name"] == "own view":
+            if (view := self.given.get(name := step["view"], self.society._views.get(name))) is None:
+                raise LogifoldError(
+                    f"The member {member.name!r} sees its inputs through your view {name!r}, which could not "
+                    f"be stored. Add it to `build`, as in "
+                    f"build={{{member.run!r}: module, {name!r}: function}}."
+                )
+            return view
+        if step["name"] != CUSTOM:
+            return build_transform([step])
         if member.run not in self.transforms:
             raise LogifoldError(
                 f"The member {member.name!r} has preprocessing of its own, which could not be stored. "
@@ -119,6 +140,15 @@ class Networks:
     def outputs(self, member: Member, batches: Iterable[Any], keep: bool = False) -> Tensor:
         """Like `logits`, but as the network gives them, unchecked."""
         self._load(member, self._shell(member), keep)
+        return torch.cat(list(self._run(member, batches)))
+
+    @torch.no_grad()
+    def outputs_with(self, member: Member, weights: Mapping[str, Tensor], batches: Iterable[Any]) -> Tensor:
+        """Like `outputs`, with weights that are not stored. They stay in `module` until the next call."""
+        shell = self._shell(member)
+        shell.loaded.clear()
+        for key, slot in shell.tensors.items():
+            slot.copy_(weights[key])
         return torch.cat(list(self._run(member, batches)))
 
     def features(self, member: Member, head: str, batches: Iterable[Any], keep: bool = False) -> Tensor:

@@ -67,6 +67,7 @@ def _require_same_rows(store: Store, name: str, rows: Sample, trained: list[Samp
         "sizes": sizes,
         "positions": positions,
         "keys": rows.keys,
+        "revalidations": store.header.get("revalidations", 0),
     }
     try:
         known, validation = store.read_note("rows"), store.validation
@@ -78,6 +79,7 @@ def _require_same_rows(store: Store, name: str, rows: Sample, trained: list[Samp
     if (
         not known
         or known["rows"] != record["rows"]
+        or known.get("revalidations", 0) != record["revalidations"]
         or known["run"] not in {m.run for m in store.members().values()}
     ):
         return record
@@ -107,6 +109,10 @@ def _record(store: Store, record: dict[str, Any] | None) -> None:
 def _mark_trained(store: Store, name: str, key: str, fault: str) -> None:
     with store.editing("trained") as note:
         note[key] = f"Chart {name!r} {fault}."
+    if key in store.header.get("cleared", ()):
+        with store.writing() as files:
+            cleared = [other for other in store.header["cleared"] if other != key]
+            files.write_document(store.header_path, store.header | {"cleared": cleared})
     warnings.warn(
         f"{note[key]} The vote will trust it too much, and no accuracy is promised while it votes. "
         "Validate on rows that no chart trains on.",

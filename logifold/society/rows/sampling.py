@@ -49,8 +49,8 @@ class Sample:
         self.places, self.ids, self.keys = np.zeros((0, 2), int), list[str](), list[int]()
         if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
             # A data set may be readable only in a worker, or by its sampler's own keys. It trains anyway.
-            with suppress(Exception), _same_random_state():
-                rows = _drawn(loader)
+            with suppress(Exception), same_random_state():
+                rows = drawn_rows(loader)
                 self.places, ids = self._locate(loader.dataset)[rows], sample_ids(loader.dataset)
                 self.ids = [ids[row] for row in rows] if ids else []
                 self._read()
@@ -89,7 +89,7 @@ class Sample:
         return share if share > TOLERATED else 0.0
 
 
-def _drawn(loader: DataLoader[Any]) -> np.ndarray:
+def drawn_rows(loader: DataLoader[Any]) -> np.ndarray:
     """The rows that the sampler can draw on any rank, since it may be what holds the others out."""
     sampler: Any = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
     # Under DDP, Lightning's sampler shards the user's.
@@ -115,7 +115,8 @@ def _stand_in(dataset: Any) -> Any:
 
 
 @contextmanager
-def _same_random_state() -> Iterator[None]:
+def same_random_state() -> Iterator[None]:
+    """Leave the generators of Python, NumPy and torch as they were."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

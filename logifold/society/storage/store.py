@@ -1,4 +1,4 @@
-"""The society's folder, format 1. docs/format.md describes it."""
+"""The society's folder. docs/format.md describes it."""
 
 import os
 import re
@@ -27,12 +27,15 @@ from logifold.files import (
     transaction,
 )
 from logifold.limits import MAX_CHARTS
+from logifold.models.views import own_views
 from logifold.society.member import CUSTOM, Member
 from logifold.society.storage.tensors import Hold, TensorStore, by_pack, contents
 from logifold.society.storage.validation import Validation, first_marks
 from logifold.voting.targets import ClassName
 
-FORMAT = 1
+#: The newest format. A society stays in format 1 until it holds something that the first release would
+#: misread.
+FORMAT = 2
 
 #: The members in the order of joining, and the records that cannot be read.
 Scan = tuple[dict[str, Member], dict[Path, DamageError]]
@@ -89,9 +92,7 @@ class Store:
                 raise DamageError(f"{self.header_path} is missing. Restore it from a copy.")
             header = {"classes": list(classes), "calibration": calibration, "seed": seed, "validation": None}
             self._stage_roster(files, set())
-            files.write_document(
-                self.header_path, {"format": FORMAT, **header, "notes": [self.roster_path.name]}
-            )
+            files.write_document(self.header_path, {"format": 1, **header, "notes": [self.roster_path.name]})
 
     def _cached(self, path: Path, read: Any) -> Any:
         current = stamp(path)
@@ -107,7 +108,7 @@ class Store:
             version = read_unchecked(path).get("format")
             if isinstance(version, int) and version > FORMAT:
                 raise LogifoldError(
-                    f"{path} is in the newer format {version}, and this release reads format {FORMAT}. "
+                    f"{path} is in the newer format {version}, and this release reads up to format {FORMAT}. "
                     "Upgrade logifold."
                 )
             return read_document(path)
@@ -117,19 +118,21 @@ class Store:
     @property
     def validation(self) -> Validation | None:
         """The validation set, once a member has joined."""
+        return None if (key := self.header["validation"]) is None else self.validation_at(key)
+
+    def validation_at(self, key: str) -> Validation:
+        """The current validation set or an earlier one, by its key."""
 
         def read(path: Path) -> Validation:
             content = read_document(path)
-            return Validation(**self.tensors.get(content["tensors"]), sample_ids=content["sample_ids"])
+            return Validation(sample_ids=content["sample_ids"], **self.tensors.get(content["tensors"]))
 
-        key = self.header["validation"]
-        return None if key is None else self._cached(self._named("validation", key), read)
+        return self._cached(self._named("validation", key), read)
 
     def stage_validation(self, files: Transaction, validation: Validation, **header: Any) -> None:
         """Record a validation set. The header, staged last, is what makes it the current one."""
-        tensors = self.tensors.put(
-            files, {"labels": validation.labels, "calibration": validation.calibration}
-        )
+        tensors = self.tensors.put(files, validation.tensors)
+        header |= {"format": 2} if len(tensors) > 2 else {}
         content = {"tensors": tensors, "sample_ids": validation.sample_ids}
         files.write_document(self._named("validation", validation.key), content)
         files.write_document(self.header_path, {**self.header, **header, "validation": validation.key})
@@ -141,7 +144,13 @@ class Store:
 
     def member_path(self, name: str) -> Path:
         """Where a member's record is."""
-        return self._named("members", name)
+        return self._named(self.records.name, name)
+
+    @property
+    def records(self) -> Path:
+        """The folder of the members' records. A change of classes writes a new one, and then the header."""
+        changes = self.header.get("class_changes", 0)
+        return self.path / (f"members-{int(changes)}" if changes else "members")
 
     def _record(self, path: Path) -> Member:
         member = Member.from_document(read_document(path))
@@ -155,7 +164,7 @@ class Store:
 
     def _scan(self) -> Scan:
         members, damaged, expected = [], {}, self.roster()
-        for path in (self.path / "members").glob("[a-z0-9]*.json"):
+        for path in self.records.glob("[a-z0-9]*.json"):
             try:
                 members.append(self._cached(path, self._record))
             except DamageError as error:
@@ -205,7 +214,7 @@ class Store:
     def _mark(self) -> object:
         # The roster's bytes, since file times are too coarse to tell one change from the next.
         with suppress(OSError):
-            return self.roster_path.read_bytes(), stamp(self.path / "members"), stamp(self.header_path)
+            return self.roster_path.read_bytes(), stamp(self.records), stamp(self.header_path)
         return None
 
     def roster(self) -> set[str]:
@@ -227,7 +236,7 @@ class Store:
 
     def state(self) -> object:
         """Changes whenever the classes, the members or the committees do, and is cheap to ask."""
-        folder = self.path / "members"
+        folder = self.records
         records = {entry.name: entry.inode() for entry in os.scandir(folder)} if folder.exists() else {}
         return records, stamp(folder), stamp(self.header_path), stamp(self._named("notes", "committees"))
 
@@ -291,13 +300,12 @@ class Store:
     ) -> Validation:
         validation = self.validation
         if validation is None:
-            calibration = first_marks(self.header, member, logits, labels)
+            validation = Validation(labels, first_marks(self.header, member, logits, labels), None)
         else:
             validation.require_same(labels, sample_ids, member.name)
             if sample_ids is None or validation.sample_ids is not None:
                 return validation
-            calibration = validation.calibration
-        validation = Validation(labels, calibration, sample_ids)
+        validation = replace(validation, sample_ids=sample_ids)
         self.stage_validation(files, validation)
         return validation
 
@@ -308,7 +316,8 @@ class Store:
             same = self.logits_reference(old).endswith(tensor_digest(logits))
         else:
             same = contents(old.weights) == {key: tensor_digest(tensor) for key, tensor in weights.items()}
-            same = same and (old.transform != CUSTOM or self._close(old, logits))
+            unstored = old.transform == CUSTOM or own_views(old.transform)
+            same = same and (not unstored or self._close(old, logits))
         return same and all(
             getattr(old, key) == getattr(new, key) for key in ("targets", "transform", "merge", "kind")
         )
@@ -339,7 +348,9 @@ class Store:
             damaged = {path: error for path, error in damaged.items() if path not in paths}
             # A damaged record might yet be restored, and there is no telling which packs it names.
             if not damaged and self.header["validation"] is not None:
-                own = read_document(self._named("validation", self.header["validation"]))["tensors"].values()
+                keys = [self.header["validation"], *(old["key"] for old in self.header.get("replaced", []))]
+                sets = (read_document(self._named("validation", key))["tensors"] for key in keys)
+                own = [reference for tensors in sets for reference in tensors.values()]
                 self.tensors.keep_only(set(by_pack(own)).union(*(self._packs[name] for name in members)))
             if written or write_roster():
                 self._known = self._mark(), (members, damaged)

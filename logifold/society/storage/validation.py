@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
@@ -30,11 +31,35 @@ class Validation:
         labels: (rows,) class positions.
         calibration: (rows,) mask of the rows that choose nothing.
         sample_ids: One per row, where the data has them.
+        groups: (rows,) a number shared by the rows that belong together.
+        folds: (rows,) the fold whose model answered each row, or -1 where the mean of all did.
     """
 
     labels: Tensor
     calibration: Tensor
     sample_ids: list[str] | None
+    groups: Tensor | None = None
+    folds: Tensor | None = None
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that it has, by name."""
+        return {key: value for key, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def followed_by(self, other: "Validation") -> "Validation":
+        """These rows and then some others, which are in no fold and in no group of these."""
+        parts, groups, folds = (self, other), None, None
+        if self.groups is not None or other.groups is not None:
+            own = [torch.arange(len(part.labels)) if part.groups is None else part.groups for part in parts]
+            groups = torch.cat([own[0], own[1] + own[0].max() + 1])
+        if self.folds is not None:
+            folds = torch.cat([self.folds, self.folds.new_full(other.labels.shape, -1)])
+        ids = [*self.sample_ids, *other.sample_ids] if self.sample_ids and other.sample_ids else None
+        labels, marks = (
+            torch.cat([self.labels, other.labels]),
+            torch.cat([self.calibration, other.calibration]),
+        )
+        return Validation(labels, marks, ids, groups, folds)
 
     @cached_property
     def key(self) -> str:

@@ -1,6 +1,6 @@
 """What harvesting needs of a Trainer's validation loop: a whole pass, in a known order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -82,16 +82,20 @@ class LastPass(Callback):
     """Validates the weights that a fit ends with, for one listener, unseen by checkpoints and early stopping.
 
     It joins the Trainer's callbacks during ``on_train_end``, so it follows all that still change the weights.
+    It validates only if that ``is_due``, and calls ``then`` in any case.
     """
 
-    def __init__(self, listener: Callback) -> None:
-        self.listener = listener
+    def __init__(self, listener: Callback, is_due: bool, then: Callable[[Trainer], None]) -> None:
+        self.listener, self.is_due, self.then = listener, is_due, then
 
     def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
         callbacks = [callback for callback in trainer.callbacks if callback is not self]
         deaf = (Checkpoint, EarlyStopping, type(self.listener))
         trainer.callbacks = [*(c for c in callbacks if not isinstance(c, deaf)), self.listener]
         try:
-            validate_now(trainer)
+            if self.is_due:
+                validate_now(trainer)
         finally:
+            # Lightning is going through the list that this joined, and goes on with any that joined later.
             trainer.callbacks = callbacks
+        self.then(trainer)

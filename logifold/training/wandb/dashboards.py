@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,7 @@ def log_views(evaluation: Evaluation, trainer: Trainer, stage: str, unpack: Unpa
         evaluation.ids = sample_ids(loader.dataset)
         if loader.batch_sampler is not None:
             evaluation.read_inputs = _Inputs(loader, unpack)
+    evaluation.read_validation = _validation_inputs(evaluation, trainer, unpack)
     # `validate` is meant for the validation rows, which need no warning there.
     if trainer.is_global_zero and (stage == "test" or not evaluation.fitted_rows):
         for alarm in evaluation.alarms():
@@ -67,6 +69,21 @@ def log_views(evaluation: Evaluation, trainer: Trainer, stage: str, unpack: Unpa
                 if (chart := _chart(key, view)) is not None:
                     media[f"{stage}/charts/{key}"] = chart
             logger.log_metrics(media, step=trainer.global_step)
+
+
+def _validation_inputs(evaluation: Evaluation, trainer: Trainer, unpack: Unpack | None) -> Any:
+    """Reads the validation rows, if they are those of this pass or of the Trainer's data module."""
+    evidence = evaluation.panel.evidence
+    if evaluation.fitted_rows == len(evidence.labels) and evidence.labels.equal(evaluation.labels):  # type: ignore[arg-type]
+        return evaluation.read_inputs
+    # A data module need not have set up its validation data for a test.
+    with suppress(Exception):
+        (val,) = each_loader(trainer.datamodule.val_dataloader())  # type: ignore[attr-defined]
+        ids = getattr(evaluation.society and evaluation.society.validation, "sample_ids", None)
+        # Only ids prove that these are the rows, and a wrong picture would be worse than none.
+        if ids and sample_ids(val.dataset) == ids:
+            return _Inputs(val, unpack)
+    return None
 
 
 def _table(rows: list[Row], columns: list[str] | None = None) -> Any:

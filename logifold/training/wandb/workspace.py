@@ -16,10 +16,10 @@ SECTIONS: dict[str, tuple[dict[str, list[str]], list[str], list[str]]] = {
         ["growth"],
         ["lineage"],
     ),
-    "Does the vote help?": ({}, [], ["methods", "levels"]),
+    "Does the vote help?": ({}, [], ["methods", "classes", "levels"]),
     "Can it be trusted?": ({}, ["coverage", "reliability"], []),
     "Which chart is good where?": ({}, [], ["atlas", "contributions", "tree", "map"]),
-    "Where does it fail?": ({}, [], ["confusion", "gallery"]),
+    "Where does it fail?": ({}, [], ["confusion", "gallery", "wrong_labels"]),
 }
 #: The columns that each chart of lines draws.
 LINES = {"growth": "charts", "coverage": "coverage", "reliability": "confidence"}

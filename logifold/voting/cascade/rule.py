@@ -1,5 +1,6 @@
 """A rule that asks a few charts in turn, each only about the inputs that are still in doubt."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor
 from logifold.voting.cascade.stage import Stage, doubt, group_masses, read, revise, terms
 from logifold.voting.domains import answers
 from logifold.voting.evidence import Evidence
-from logifold.voting.outputs import Logits, asker, count_rows
-from logifold.voting.promise.rule import CertifiedRule
+from logifold.voting.outputs import Logits, asker, count_rows, is_normalised
+from logifold.voting.promise.rule import CertifiedRule, Opinion
 from logifold.voting.rule import Ask
 from logifold.voting.targets import owners
 from logifold.voting.vote import Reasons, Vote
@@ -23,13 +24,18 @@ class Cascade(CertifiedRule):
         stages: In the order of asking. They must have been chosen without the calibration rows.
         confidence: How sure a promise of accuracy must be.
         coverage: How often `Vote.class_set` must hold the label.
+        goal: The other keywords of `Glued`.
     """
 
     name = "cascade"
     groups: Tensor  # (stages, classes)
+    # Whether the first chart's outputs are log-probabilities. A rule from an earlier release has no word.
+    _normalised = False
 
-    def __init__(self, stages: Sequence[Stage], confidence: float = 0.95, coverage: float = 0.95) -> None:
-        super().__init__(confidence, coverage)
+    def __init__(
+        self, stages: Sequence[Stage], confidence: float = 0.95, coverage: float = 0.95, **goal: Any
+    ) -> None:
+        super().__init__(confidence, coverage, **goal)
         self.stages = tuple(stages)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -42,18 +48,52 @@ class Cascade(CertifiedRule):
         groups = [owners(targets, len(self.atlas.classes)) % (len(targets) + 1) for targets in charts]
         self.register_buffer("groups", torch.stack(groups))
         self.to(evidence.labels.device)
+        self._normalised = is_normalised(evidence.logits[self.stages[0].chart])
+
+        def hear(logits: Logits) -> Opinion:
+            return self._opinion(asker(logits, self.device), count_rows(logits))
+
+        # The stages never saw a label, so their own probabilities are fit to tune on.
         distinct = evidence if self.accuracy is None else evidence.distinct()
-        self.certify(lambda logits: self.vote(logits).probabilities, distinct)
+        self.certify(hear, distinct, lambda rows: hear(rows.logits).probabilities.cpu())
+
+    def exported(self) -> dict[str, Any]:
+        stages = [
+            {"member": each.chart, "threshold": each.threshold, "weights": each.weights}
+            for each in self.stages
+        ]
+        return {
+            "rule": self.name,
+            "stages": stages,
+            "normalised": self._normalised,
+            **self.exported_decision(),
+        }
 
     def forward(self, logits: Logits) -> Vote:
         return self.vote_lazily(asker(logits, self.device), count_rows(logits))
 
-    @torch.no_grad()
     def vote_lazily(self, ask: Ask, n_rows: int) -> Vote:
+        return self.decide(self._opinion(ask, n_rows))
+
+    @torch.no_grad()
+    def _opinion(self, ask: Ask, n_rows: int) -> Opinion:
+        """The strangeness is the energy of the first chart, which alone sees every row."""
         probabilities = self._uniform(n_rows)
-        for _ in self._revisions(ask, probabilities):
+        strangeness = probabilities.new_zeros(n_rows)
+
+        def ask_and_note(name: str, rows: Tensor) -> Tensor:
+            logits = ask(name, rows)
+            if name == self.stages[0].chart:
+                values = logits.T.float().contiguous()
+                if self._normalised:
+                    values = values.clamp(min=-10 - math.log(len(values)))
+                    values = values - values.mean(0)
+                strangeness[rows] = -values.logsumexp(0)
+            return logits
+
+        for _ in self._revisions(ask_and_note, probabilities):
             pass
-        return self.decide(probabilities.T.contiguous())
+        return Opinion(probabilities.T.contiguous(), strangeness)
 
     @torch.no_grad()
     def reasons(self, logits: Logits) -> Reasons:

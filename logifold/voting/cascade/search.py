@@ -13,6 +13,7 @@ from itertools import chain, zip_longest
 from torch import Tensor
 
 from logifold.voting.cascade.trials import Cost, Option, State, Trials
+from logifold.voting.deciding.decision import Decision
 from logifold.voting.evidence import Evidence
 
 MAX_STAGES = 16
@@ -27,13 +28,19 @@ Order = tuple[str, ...]
 Hopes = defaultdict[str, float]
 
 
-def search(evidence: Evidence, teacher: Tensor, costs: Mapping[str, Cost], batch: int) -> list[Option]:
+def search(
+    evidence: Evidence,
+    teacher: Tensor,
+    costs: Mapping[str, Cost],
+    batch: int,
+    decision: Decision | None = None,
+) -> list[Option]:
     """The cascades found that no cheaper one equals, cheapest first.
 
     ``teacher`` is the society's (rows, classes) probabilities, for rows in random order. ``batch`` is how
     many inputs will share each call.
     """
-    trials = Trials(evidence, teacher, costs, batch)
+    trials = Trials(evidence, teacher, costs, batch, decision)
     alone = {name: cost.row + cost.body_row + cost.call / batch for name, cost in costs.items()}
     openings = _openings(evidence, alone)
     hopes = {(name, thrifty): _untried() for name in openings for thrifty in (False, True)}

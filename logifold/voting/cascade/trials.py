@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from logifold.voting.cascade.stage import Stage, doubt, fit_weights, group_masses, read, revise, terms
+from logifold.voting.deciding.decision import Decision
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import take_last
 from logifold.voting.targets import flat_target, owners
@@ -78,12 +79,23 @@ class State:
 
 
 class Trials:
-    """Takes the teacher's (rows, classes) probabilities, and how many inputs will share each call."""
+    """Takes the teacher's (rows, classes) probabilities, and how many inputs will share each call.
 
-    def __init__(self, evidence: Evidence, teacher: Tensor, costs: Mapping[str, Cost], batch: int) -> None:
-        self.atlas, self.costs, self.batch = evidence.atlas, costs, batch
+    With a ``decision``, answers are chosen and valued as it does, and not by their probability.
+    """
+
+    def __init__(
+        self,
+        evidence: Evidence,
+        teacher: Tensor,
+        costs: Mapping[str, Cost],
+        batch: int,
+        decision: Decision | None = None,
+    ) -> None:
+        self.atlas, self.costs, self.batch, self.decision = evidence.atlas, costs, batch, decision
         self.min_gain = MIN_GAIN / len(teacher)
-        self._shortfall = (teacher.amax(1) - teacher.T).contiguous()
+        worth = self._worth(teacher.T)
+        self._shortfall = (worth.amax(0) - worth).contiguous()
         self._said = {name: read(evidence.logits[name]) for name in self.atlas.charts}
         self._knows = {name: flat_target(targets) for name, targets in self.atlas.charts.items()}
         families = set(self.atlas.charts.values())
@@ -94,6 +106,14 @@ class Trials:
         self._best: dict[int, Option] = {}
         uniform, regret = torch.full_like(self._shortfall, 1 / teacher.shape[1]), self._shortfall.mean(0)
         self.empty = State(Option((), (), 0.0, float(regret.mean())), uniform, regret, {})
+
+    def _worth(self, probabilities: Tensor) -> Tensor:
+        """What each answer earns, (classes, rows). Under a prior, a row counts as often as it would occur."""
+        if (decision := self.decision) is None:
+            return probabilities
+        return decision.worth(
+            probabilities.T * (1 if decision.prior is None else decision.prior / decision.mix)
+        ).T
 
     def frontier(self) -> list[Option]:
         """The cascades tried that know every class and that no cheaper one equals, cheapest first.
@@ -121,7 +141,8 @@ class Trials:
         table = terms(masses, take_last(self._said[name], rows), self.atlas.is_full(name))
         weights = self._fit(name, table, rows, doubts[rows], opening)
         revised = revise(take_last(state.probabilities, rows), masses, group, table, weights)
-        leading = (revised == revised.amax(0)).float()
+        worth = self._worth(revised)
+        leading = (worth == worth.amax(0)).float()
         regret = (leading * take_last(self._shortfall, rows)).sum(0) / leading.sum(0)
         computed = state.bodies.get(cost.body, torch.zeros(n_rows, dtype=torch.bool))
 

@@ -20,11 +20,13 @@ RANK = 96
 INTERCEPT = 0.5
 
 
-def fit_correction(roots: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+def fit_correction(
+    roots: Tensor, scores: Tensor, labels: Tensor, rows: Tensor | None = None
+) -> tuple[Tensor, Tensor] | None:
     """Fit ``scores + matrix @ roots + bias`` to the labels, or return ``None`` if it does not help.
 
     ``roots`` is (outputs, rows) and ``scores`` (classes, rows). The matrix is (classes, outputs) and the
-    bias (classes,).
+    bias (classes,). ``rows``, (rows,), is how much each counts.
     """
     matrix = scores.new_zeros(len(scores), len(roots))
     bias = scores.new_zeros(len(scores))
@@ -38,7 +40,7 @@ def fit_correction(roots: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tenso
 
     # Model 0 sees every row, and each of the others all but one fold. They are fitted side by side.
     fold = torch.randperm(len(labels), generator=torch.Generator().manual_seed(3)) % FOLDS
-    training = (fold != torch.arange(-1, FOLDS)[:, None]).float()
+    training = (fold != torch.arange(-1, FOLDS)[:, None]).float() * (1 if rows is None else rows)
     problem = _Ridge(features, scores, labels, training)
     weights = scores.new_zeros(FOLDS + 1, len(seen), len(features))
     path, losses = [weights[0]], [problem.held_out_loss(weights)]
@@ -61,7 +63,8 @@ def fit_correction(roots: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tenso
 class _Ridge:
     """Several ridge-penalized softmax regressions on top of fixed scores, each on its own rows.
 
-    Weights are (models, classes, features), and ``training`` is (models, rows), 1 on a model's own rows.
+    Weights are (models, classes, features), and ``training`` is (models, rows): how much each row counts, or
+    0 outside a model's own. The first model has every row.
     """
 
     def __init__(self, features: Tensor, scores: Tensor, labels: Tensor, training: Tensor) -> None:
@@ -88,7 +91,7 @@ class _Ridge:
     def held_out_loss(self, weights: Tensor) -> float:
         """The cross-entropy of every row under the model that did not see it, summed."""
         losses, _ = self._losses(weights @ self.features + self.scores)
-        return float((losses * (1 - self.training)).double().sum())
+        return float((losses * (self.training[0] - self.training)).double().sum())
 
     def solve(self, weights: Tensor, penalty: float, max_steps: int = 40) -> Tensor:
         """Descend from the weights by preconditioned conjugate gradients, each model with its own steps."""

@@ -53,20 +53,22 @@ class Prior:
         return self.precision[places] * (identity + self.tie * (identity - averaging))
 
 
-def fit_softmax(terms: Tensor, offset: Tensor, prior: Prior, groupings: list[Tensor]) -> Tensor:
+def fit_softmax(
+    terms: Tensor, offset: Tensor, prior: Prior, groupings: list[Tensor], rows: Tensor | None = None
+) -> Tensor:
     """The most probable (weights,), given that each row's right choice has terms and an offset of zero.
 
-    ``terms`` is (weights, choices, rows), and ``offset`` (choices, rows) is added to the scores. The problem
-    is convex, so the answer does not depend on the path to it.
+    ``terms`` is (weights, choices, rows), and ``offset`` (choices, rows) is added to the scores. ``rows``,
+    (rows,), is how much each counts. The problem is convex, so the answer does not depend on the path to it.
 
     Free weights suit charts of unlike quality, but among equals they only fit noise and lose to the plain
     average. So Akaike's criterion then chooses one of the ``groupings`` for `Prior.family`, and its tie.
     """
-    weights = _descend(terms, offset, prior, torch.zeros_like(prior.mean))
+    weights = _descend(terms, offset, rows, prior, torch.zeros_like(prior.mean))
     groupings = [family for family in groupings if len(family.unique()) < len(weights)]
     if len(weights) > MAX_TIED or not groupings:
         return weights
-    _, probabilities = _evaluate(terms, offset, weights)
+    _, probabilities = _evaluate(terms, offset, rows, weights)
     everything = torch.arange(len(weights))
     gradient = (terms.flatten(1) @ probabilities.flatten()).double()
     hessian = _hessian(terms, everything, probabilities)
@@ -83,22 +85,30 @@ def fit_softmax(terms: Tensor, offset: Tensor, prior: Prior, groupings: list[Ten
     # A tie gives every chart some weight, and so a forward pass; it must earn that with a nat.
     priors = [prior, *(replace(prior, family=family, tie=tie) for family in groupings for tie in TIES)]
     best = min(priors, key=lambda tied: criterion(tied) + bool(tied.tie))
-    return _descend(terms, offset, best, weights, hessian) if best.tie else weights
+    return _descend(terms, offset, rows, best, weights, hessian) if best.tie else weights
 
 
-def _evaluate(terms: Tensor, offset: Tensor, weights: Tensor) -> tuple[float, Tensor]:
-    """The cross-entropy summed over the rows, and the (choices, rows) probabilities."""
+def _evaluate(terms: Tensor, offset: Tensor, rows: Tensor | None, weights: Tensor) -> tuple[float, Tensor]:
+    """The cross-entropy summed over the rows, and the (choices, rows) probabilities, both weighted."""
     scores = (weights.float() @ terms.flatten(1)).view_as(offset) + offset
     normalizer = scores.logsumexp(0)
     # The floor keeps products clear of denormal numbers, which are far slower.
-    return float(normalizer.double().sum()), (scores - normalizer).clamp_(min=-30).exp_()
+    probabilities = (scores - normalizer).clamp_(min=-30).exp_()
+    if rows is not None:
+        normalizer, probabilities = normalizer * rows, probabilities * rows
+    return float(normalizer.double().sum()), probabilities
 
 
 def _descend(
-    terms: Tensor, offset: Tensor, prior: Prior, weights: Tensor, known: Tensor | None = None
+    terms: Tensor,
+    offset: Tensor,
+    rows: Tensor | None,
+    prior: Prior,
+    weights: Tensor,
+    known: Tensor | None = None,
 ) -> Tensor:
     """Take Newton steps from the weights. A ``known`` Hessian of the cross-entropy serves for every step."""
-    loss, probabilities = _evaluate(terms, offset, weights)
+    loss, probabilities = _evaluate(terms, offset, rows, weights)
     loss += prior.loss(weights)
     for _ in range(MAX_STEPS):
         gradient = (terms.flatten(1) @ probabilities.flatten()).double() + prior.gradient(weights)
@@ -116,7 +126,7 @@ def _descend(
             return weights + step
         for halvings in range(12):
             trial = weights + step / 2**halvings
-            trial_loss, probabilities = _evaluate(terms, offset, trial)
+            trial_loss, probabilities = _evaluate(terms, offset, rows, trial)
             if (trial_loss := trial_loss + prior.loss(trial)) < loss:
                 break
         else:
@@ -140,7 +150,7 @@ def _hessian(terms: Tensor, moving: Tensor, probabilities: Tensor) -> Tensor:
     for start in range(0, n_rows, size):
         block = terms[:, :, start : start + size].index_select(0, moving)
         share = probabilities[:, start : start + size]
-        block = block.sub_((block * share).sum(1, keepdim=True)).mul_(share.sqrt()).flatten(1)
+        block = block.sub_((block * share).sum(1, keepdim=True) / share.sum(0)).mul_(share.sqrt()).flatten(1)
         hessian += block @ block.T
     # Rounding in float32 must not make the matrix of two equal charts indefinite.
     return hessian + 1e-5 * hessian.diag().diag()

@@ -54,11 +54,13 @@ class Reading:
         gap: (targets, rows) each log-probability less the largest, floored so that no chart has a veto.
         odds: (targets, rows) the exponential of the gap.
         certainty: (rows,) the largest probability.
+        peak: (rows,) the largest logit, scaled as the gap is.
     """
 
     gap: Tensor
     odds: Tensor
     certainty: Tensor
+    peak: Tensor
 
     @staticmethod
     def of(logits: Tensor, scale: float) -> "Reading":
@@ -66,11 +68,13 @@ class Reading:
         n_targets = logits.shape[1]
         values = logits.T.contiguous() if n_targets < LONG_ROW else logits.T
         values = values.to(torch.promote_types(values.dtype, torch.float32))
-        gap = (values - values.amax(0)).float()
+        peak = values.amax(0)
+        gap, peak = (values - peak).float(), peak.float()
         if scale != 1:
             gap *= scale
+            peak *= scale
         odds = gap.clamp_(min=-10 - math.log(n_targets)).exp()
-        return Reading(gap, odds, odds.sum(0).reciprocal())
+        return Reading(gap, odds, odds.sum(0).reciprocal(), peak)
 
     @property
     def lead(self) -> Tensor:

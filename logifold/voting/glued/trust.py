@@ -40,11 +40,11 @@ def fit_trust(evidence: Evidence) -> Trust:
     atlas, names = evidence.atlas, sorted(evidence.atlas.charts)
     n_classes = len(atlas.classes)
     widths = [3 if atlas.is_full(name) else len(TERMS) for name in names]
-    counts = torch.bincount(evidence.labels.cpu(), minlength=n_classes).float()
+    counts = evidence.labels.cpu().bincount(evidence.weights, n_classes).float()
     scarce = scarce_classes(evidence.labels, n_classes)
     values_per_row = max((sum(widths) + 1) * min(n_classes, SHORTLIST), 4 * n_classes)
-    evidence = at_most(evidence, MAX_VALUES // values_per_row)
-    labels = evidence.labels.cpu()
+    evidence = evidence.at_most(MAX_VALUES // values_per_row)
+    labels, weighing = evidence.labels.cpu(), evidence.weights
     choices, offset = _shortlist(evidence, names)
     # A scarce class is no rival, so that no chart gains by silencing it or loses by naming it.
     if len(labels) >= LEAST_ROWS:
@@ -63,7 +63,8 @@ def fit_trust(evidence: Evidence) -> Trust:
     counts = counts.clamp(min=counts[~scarce].min() if len(labels) else 0)
     frequency = (counts + 1).log()
     # A row does not count towards its own label's frequency, which would flatter rare classes.
-    terms[-1] = frequency[choices] - counts[labels].log()
+    own = counts[labels] if weighing is None else (counts[labels] + 1 - weighing).clamp(min=1)
+    terms[-1] = frequency[choices] - own.log()
     terms[-1, 0] = 0
 
     used = torch.arange(len(TERMS)) < torch.tensor(widths)[:, None]
@@ -86,18 +87,10 @@ def fit_trust(evidence: Evidence) -> Trust:
         signed=pack(torch.tensor([term == "offset" for term in TERMS]), False),
         family=groupings[0],
     )
-    fitted = fit_softmax(terms, offset, prior, groupings).float()
+    fitted = fit_softmax(terms, offset, prior, groupings, weighing).float()
     weights = counts.new_zeros(used.shape).masked_scatter(used, fitted[:-1])
     bias = weights[:, -1] @ knows + fitted[-1] * frequency
     return Trust(scales, weights[:, :-1].contiguous(), bias - bias.mean())
-
-
-def at_most(evidence: Evidence, n_rows: int) -> Evidence:
-    """The evidence of a seeded sample of the rows, if there are more than so many."""
-    if len(evidence.labels) <= n_rows:
-        return evidence
-    order = torch.randperm(len(evidence.labels), generator=torch.Generator().manual_seed(1))
-    return evidence.rows((order < n_rows).to(evidence.labels.device))
 
 
 def _families(charts: list[Targets]) -> list[list[int]]:

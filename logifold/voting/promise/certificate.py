@@ -1,6 +1,7 @@
 """A promise of accuracy among the accepted inputs, certified by exact binomial tests."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
+from logifold.voting.targets import ClassName
 
 #: How many thresholds are tested at most.
 CANDIDATES = 200
@@ -41,6 +43,9 @@ class Promise:
         offer_coverage: The share of the rows that the offer accepts.
         rows_needed: Without a promise, roughly the calibration rows that it would take, if more would help.
         withheld: Why the rows can certify nothing, if they cannot.
+        classes: For a promise per class, each one's ``class``, ``threshold``, the calibration ``rows`` that
+            were answered so, and the ``rows_needed`` if it is never accepted and more would help.
+        caveat: What else the promise rests on.
     """
 
     accuracy: float
@@ -52,25 +57,36 @@ class Promise:
     offer_coverage: float | None = None
     rows_needed: int | None = None
     withheld: str | None = None
+    classes: list[dict[str, Any]] | None = None
+    caveat: str = ""
 
     @property
     def certified(self) -> bool:
         """Whether the promise is made."""
         return self.threshold is not None
 
-    def accepts(self, confidences: Tensor) -> Tensor:
-        """The (rows,) mask of the answers that the promise covers."""
-        return confidences.float() >= (math.inf if self.threshold is None else self.threshold)
+    @property
+    def thresholds(self) -> list[float]:
+        """One for each class, or one for all. No confidence reaches 2."""
+        given = [own["threshold"] for own in self.classes] if self.classes else [self.threshold]
+        return [2.0 if threshold is None else threshold for threshold in given]
+
+    def accepts(self, confidences: Tensor, answers: Tensor | None = None) -> Tensor:
+        """The (rows,) mask of the answers that the promise covers. A promise per class needs the answers."""
+        if not self.classes:
+            return confidences.float() >= self.thresholds[0]
+        return confidences.float() >= confidences.float().new_tensor(self.thresholds)[answers]
 
     @property
     def message(self) -> str:
         """The promise in plain words, or what can be promised instead."""
         wanted, sure, rows = _percent(self.accuracy), _percent(self.confidence), f"{self.calibration_rows:,}"
         if self.certified:
+            scope = "accepted answers of each class" if self.classes else "accepted answers"
             return (
-                f"With {sure} confidence, at least {wanted} of the accepted answers are right, for data "
+                f"With {sure} confidence, at least {wanted} of the {scope} are right, for data "
                 f"drawn like the validation set; {self.coverage:.1%} of the {rows} calibration rows "
-                "are accepted."
+                f"are accepted.{self._never_accepted()}{self.caveat}"
             )
         if self.withheld:
             return f"An accuracy of {wanted} cannot be promised, so nothing is accepted: {self.withheld}"
@@ -78,6 +94,8 @@ class Promise:
             f"An accuracy of {wanted} cannot be promised with {sure} confidence from {rows} calibration "
             "rows, so nothing is accepted. "
         )
+        if self.classes:
+            return message.rstrip() + self._never_accepted()
         if self.offer is not None:
             message += f"accuracy={self.offer:g} can be, and accepts {self.offer_coverage:.1%} of them. "
         if self.accuracy == 1:
@@ -87,6 +105,15 @@ class Promise:
                 message + f"Even the most confident answers fall short of {wanted}: it takes better charts."
             )
         return message + f"It would take roughly {self.rows_needed:,} calibration rows or more."
+
+    def _never_accepted(self) -> str:
+        def reason(own: dict[str, Any]) -> str:
+            needed = own["rows_needed"]
+            return f"has {own['rows']:,} such answers and needs about {needed:,}" if needed else "falls short"
+
+        left = [f"{own['class']!r} {reason(own)}" for own in self.classes or () if own["threshold"] is None]
+        more = f", and {len(left) - 8} more" * (len(left) > 8)
+        return f" Never accepted: {', '.join(left[:8])}{more}." if left else ""
 
     def summary(self) -> dict[str, Any]:
         """Plain data for a report."""
@@ -98,7 +125,12 @@ def _percent(fraction: float) -> str:
 
 
 def certify(
-    confidences: Tensor, correct: Tensor, reference: Tensor, accuracy: float, confidence: float = 0.95
+    confidences: Tensor,
+    correct: Tensor,
+    reference: Tensor,
+    accuracy: float,
+    confidence: float = 0.95,
+    offers: Sequence[float] = OFFERS,
 ) -> Promise:
     """Find the lowest threshold at which an accuracy can be promised.
 
@@ -109,6 +141,7 @@ def certify(
             are tested and where testing starts. A poor reference costs coverage, never validity.
         accuracy: The wanted accuracy among the accepted inputs.
         confidence: How sure the promise must be.
+        offers: The accuracies to try if the wanted one fails, highest first.
 
     >>> sure = torch.full((400,), 0.999)
     >>> certify(sure, torch.ones(400, dtype=torch.bool), sure, 0.99).coverage
@@ -130,13 +163,40 @@ def certify(
     if promise.certified:
         return promise
     promise = replace(promise, rows_needed=tests.rows_needed(accuracy, risk))
-    for offer in (attempt(lower) for lower in OFFERS if lower < accuracy):
+    for offer in (attempt(lower) for lower in offers if lower < accuracy):
         if offer.certified:
             return replace(promise, offer=offer.accuracy, offer_coverage=offer.coverage)
     return promise
 
 
-def disproves(correct: Tensor, accuracy: float) -> bool:
+def certify_classes(
+    confidences: Tensor,
+    answers: Tensor,
+    labels: Tensor,
+    held: Tensor,
+    reference: Tensor,
+    *,
+    classes: Sequence[ClassName],
+    accuracy: float,
+    confidence: float,
+) -> Promise:
+    """`certify` the answers of each class apart, with the risk shared equally among the classes.
+
+    All the tensors are (rows,). ``held`` masks the calibration rows, and ``reference`` the others.
+    """
+    each, entries = 1 - (1 - confidence) / len(classes), []
+    for position, name in enumerate(classes):
+        rows, others = held & (answers == position), reference & (answers == position)
+        own = certify(confidences[rows], labels[rows] == position, confidences[others], accuracy, each, ())
+        needs = {"rows": own.calibration_rows, "rows_needed": own.rows_needed}
+        entries.append({"class": name, "threshold": own.threshold, **needs})
+    lowest = min((own["threshold"] for own in entries if own["threshold"] is not None), default=None)
+    promise = Promise(accuracy, confidence, lowest, int(held.sum()), 0.0, classes=entries)  # type: ignore[arg-type]
+    accepted = promise.accepts(confidences[held], answers[held])
+    return replace(promise, coverage=int(accepted.sum()) / max(len(accepted), 1))
+
+
+def disproves(correct: Tensor, accuracy: float, tests: int = 1) -> bool:
     """Whether the (rows,) mask of the accepted answers that are right falls short by more than chance.
 
     >>> disproves(torch.arange(1000) < 940, 0.95), disproves(torch.arange(1000) < 930, 0.95)
@@ -144,7 +204,7 @@ def disproves(correct: Tensor, accuracy: float) -> bool:
     """
     from scipy.special import bdtr
 
-    return bool(bdtr(int(correct.sum()), len(correct), accuracy) < FALSE_DISPROOF)
+    return bool(bdtr(int(correct.sum()), len(correct), accuracy) < FALSE_DISPROOF / tests)
 
 
 def clean_rows_needed(accuracy: float, risk: float) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from logifold.errors import LogifoldError, listing
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.scarce import FEW_ROWS
+from logifold.voting.outputs import look_like_probabilities
 from logifold.voting.targets import Targets, owners
 
 #: Shuffled rows beat chance by this many standard deviations about once in a thousand times.
@@ -45,6 +46,16 @@ def warn_of_copies(n_distinct: int, n_rows: int) -> None:
         "Oversample only the training rows, after the split.",
         stacklevel=2,
     )
+
+
+def warn_if_probabilities(name: str, logits: Tensor) -> None:
+    """Warn if what are declared as (rows, targets) logits do not seem to be."""
+    if look_like_probabilities(logits):
+        warnings.warn(
+            f"Chart {name!r} is declared as logits, but every row looks like probabilities. "
+            "If they are, declare kind='probs'.",
+            stacklevel=2,
+        )
 
 
 def _ranks_rows(logits: Tensor, truth: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The paper's refined vote, with its validation history."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -75,6 +75,21 @@ class Refined(Rule, rival=True):
 
     def summary(self) -> dict[str, Any]:
         return {"history": self.history.tolist()}
+
+    def exported(self) -> dict[str, Any]:
+        if type(self) is not Refined:
+            return super().exported()
+        levels, voters = _STANDARD if self.accuracy is None else _WANTED, self._placed_voters()
+        stages = [
+            # JSON has no infinity, and no certainty reaches 2.
+            {"member": name, "cutoff": voter.cutoff[levels].clamp(max=2).tolist()}
+            | {"weight": voter.weight[levels].tolist(), "uncertain_weight": voter.uncertain_weight.tolist()}
+            for name, voter in voters.items()
+        ]
+        by_history = {"ranks": cell_ranks(self.history).tolist()} if self.accuracy is None else {}
+        expected = self.history.flatten().sort().values if by_history else self.part_accuracy
+        tables = {"levels": self.levels[levels].tolist(), "expected": expected.tolist(), **by_history}
+        return {"rule": self.name, "stages": stages, "tree": list(map(asdict, self.tree)), **tables}
 
     def values_per_row(self) -> int:
         # The votes are float64 and are copied on the way down. Of a chart, only its answer is kept.

@@ -93,7 +93,11 @@ def test_a_column_named_fit_does_not_make_an_estimator():
 
 @pytest.mark.filterwarnings("ignore")
 def test_it_passes_scikit_learns_checks():
-    results = check_estimator(LogifoldClassifier([("bayes", GaussianNB())]), on_fail=None)
+    # Copies of a row count once here, so a weight of two cannot equal a repeat.
+    known = {"check_sample_weight_equivalence_on_dense_data": "weights are not repeats"}
+    results = check_estimator(
+        LogifoldClassifier([("bayes", GaussianNB())]), on_fail=None, expected_failed_checks=known
+    )
     assert len(results) > 40
     assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
 

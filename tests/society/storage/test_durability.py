@@ -77,7 +77,7 @@ def test_a_member_with_a_damaged_record_can_be_removed(society, harm):
 def test_a_newer_format_and_a_damaged_header_are_named(society):
     header = society.path / "society.json"
     content = json.loads(header.read_text())
-    for change, message in (({"format": 2}, "newer format 2"), ({"classes": CLASSES[::-1]}, "damaged")):
+    for change, message in (({"format": 3}, "newer format 3"), ({"classes": CLASSES[::-1]}, "damaged")):
         header.write_text(json.dumps(content | change))
         with pytest.raises(LogifoldError, match=message):
             Society(society.path)

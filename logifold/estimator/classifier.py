@@ -1,4 +1,4 @@
-"""The vote as a scikit-learn classifier."""
+"""`LogifoldClassifier`, and the conventions of scikit-learn that it keeps."""
 
 import warnings
 from collections.abc import Mapping
@@ -8,26 +8,23 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
-from sklearn.utils import Tags, _safe_indexing, assert_all_finite, column_or_1d, get_tags
+from sklearn.utils import Tags, assert_all_finite, column_or_1d, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from logifold.errors import LogifoldError, listing
+from logifold.estimator.rows import Rows
 from logifold.society.admission.estimators import estimator_labels
 from logifold.society.member import check_name
-from logifold.society.rows.estimator_traces import input_keys, was_fitted_on
-from logifold.voting.evidence import Evidence, mark_calibration
+from logifold.society.rows.estimator_traces import was_fitted_on
+from logifold.voting.evidence import Evidence, mark_groups
 from logifold.voting.outputs import to_logits
-from logifold.voting.promise.copies import FEWEST, first_alike, has_many_copies
-from logifold.voting.promise.row_checks import require_home_rows, warn_if_chance, warn_of_copies, warn_of_rows
+from logifold.voting.promise.row_checks import require_home_rows, warn_if_chance, warn_of_rows
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
 from logifold.voting.targets import Atlas, check_classes, resolve_targets
 from logifold.voting.vote import Vote
-
-FOLDS = 5
 
 
 class LogifoldClassifier(ClassifierMixin, BaseEstimator):
@@ -38,10 +35,11 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
 
     Args:
         estimators: ``(name, estimator)`` pairs, or a dict. Each has ``predict_proba``.
-        rule: ``glued``, ``refined``, or a `Rule` of your own.
+        rule: ``glued``, ``refined``, or a `Rule` such as ``Glued(metric="macro_f1")``.
         accuracy: The accuracy wanted among the answers that `vote` accepts.
         targets: By name, for a fitted estimator whose ``classes_`` are not the labels' own: per output, a
             class or a list of classes.
+        cv: How estimators that are not fitted are judged: a number of folds, a splitter, or a list of splits.
 
     Attributes:
         classes_: Every class of the labels and of the estimators, sorted.
@@ -49,22 +47,35 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         rule_: The fitted rule.
     """
 
+    # A classifier that was pickled by an earlier release has none.
+    cv: Any = None
+
     def __init__(
         self,
         estimators: Any,
         rule: str | Rule = DEFAULT_RULE,
         accuracy: float | None = None,
         targets: Mapping[str, Any] | None = None,
+        cv: Any = None,
     ) -> None:
         self.estimators, self.rule, self.accuracy, self.targets = estimators, rule, accuracy, targets
+        self.cv = cv
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Learn how far to trust each estimator. ``X`` reaches them as it is."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Learn how far to trust each estimator. ``X`` reaches them as it is.
+
+        Args:
+            sample_weight: How much each row counts, for the glued vote and for the estimators that are
+                trained.
+            groups: Per row, its patient, site or the like. A group stays in one fold, and the promise goes
+                by group.
+        """
         rule, accuracy, estimators = make_rule(self.rule), check_accuracy(self.accuracy), self._named()
         X, y = validate_data(self, X, y, skip_check_array=True)
         y = column_or_1d(y, warn=True)
         assert_all_finite(y, input_name="y")
         check_classification_targets(y)
+        everything = Rows.checked(X, y, sample_weight, groups)
         trained = frozenset(name for name, estimator in estimators.items() if was_fitted_on(estimator, X))
         if trained:
             warnings.warn(
@@ -72,19 +83,22 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
                 "much, and promises no accuracy. Fit on other rows, or pass unfitted estimators.",
                 stacklevel=2,
             )
-        outputs, targets, everything = {}, {}, (X, y)
-        X, y = _without_copies(X, y)
+        fresh = [name for name, estimator in estimators.items() if not _is_fitted(estimator)]
+        everything = everything.in_folds(self.cv) if fresh and self.cv is not None else everything
+        rows = everything.distinct()
+        rows = rows.in_folds(None) if fresh and self.cv is None else rows
+        outputs, targets = {}, {}
         for name, estimator in estimators.items():
-            if not _is_fitted(estimator):
-                estimators[name] = clone(estimator).fit(*everything)
-            labels = estimator_labels(estimators[name], f"Chart {name!r}")
-            own = (self.targets or {}).get(name, labels)
+            if name in fresh:
+                estimators[name] = everything.train(estimator, name)
+            own = (self.targets or {}).get(name, estimator_labels(estimators[name], f"Chart {name!r}"))
             targets[name] = [list(target) if np.ndim(target) else [target] for target in own]
             outputs[name] = (
-                estimator.predict_proba(X) if _is_fitted(estimator) else _held_out(estimator, X, y)
+                rows.out_of_fold(estimator, name, own) if name in fresh else estimator.predict_proba(rows.X)
             )
 
-        classes = _all_classes(y, targets)
+        targets = _as_encoded(rows.y, targets, fresh)
+        classes = _all_classes(rows.y, targets)
         # As text, since scikit-learn's classes may also be floats or truth values.
         text = {label: str(label) for label in classes.tolist()}
         names = check_classes(text.values())
@@ -92,16 +106,14 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
             name: resolve_targets(names, [[text[label] for label in target] for target in own], name)
             for name, own in targets.items()
         }
-        atlas, positions = Atlas(names, charts), torch.from_numpy(np.searchsorted(classes, y))
+        atlas, positions = Atlas(names, charts), torch.from_numpy(np.searchsorted(classes, rows.y))
         logits = _logits(atlas, outputs)
         for name, values in logits.items():
-            if len(values) != len(y):
-                raise LogifoldError(
-                    f"There are {len(values):,} rows for {len(y):,} labels. Give one per row."
-                )
             require_home_rows(name, charts[name], positions, len(names))
             warn_if_chance(name, values, charts[name], positions, len(names))
-        evidence = Evidence(atlas, logits, positions, mark_calibration(len(y)), trained)
+        marks = mark_groups(torch.arange(len(positions)) if rows.groups is None else rows.groups)
+        weights = None if rows.weights is None else torch.tensor(rows.weights / rows.weights.mean()).float()
+        evidence = Evidence(atlas, logits, positions, marks, trained, rows.groups, bool(fresh), weights)
         warn_of_rows(evidence)
         self.rule_ = rule.fit(evidence, accuracy)
         self.classes_, self.estimators_ = classes, estimators
@@ -123,7 +135,41 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """(rows, classes) probabilities, in the order of `classes_`."""
-        return self.vote(X).probabilities.double().numpy()
+        probabilities = self.vote(X).probabilities.double()
+        return (probabilities / probabilities.sum(1, keepdim=True)).numpy()
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """With ``deep``, also each estimator under its name, and its parameters as ``name__parameter``."""
+        params = super().get_params(deep=False)
+        for name, estimator in self._addressable().items() if deep else ():
+            own = estimator.get_params() if hasattr(estimator, "get_params") else {}
+            params |= {name: estimator} | {f"{name}__{key}": value for key, value in own.items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """As in ``VotingClassifier``. A search's unfitted copy of a fitted estimator stands for it."""
+        before = self._addressable()
+        self.estimators = params.pop("estimators", self.estimators)
+        if named := self._addressable():
+            changed = {name: _kept(before.get(name), params.pop(name, own)) for name, own in named.items()}
+            if any(changed[name] is not own for name, own in named.items()):
+                pairs = self.estimators.items() if isinstance(self.estimators, Mapping) else self.estimators
+                self.estimators = [(name, changed.get(name, own)) for name, own in pairs]
+            if fixed := [
+                key for key in params if "__" in key and _is_fitted(changed.get(key.split("__")[0]))
+            ]:
+                raise LogifoldError(
+                    f"{listing(fixed)} belongs to a fitted estimator, which is never refitted."
+                )
+        return super().set_params(**params)
+
+    def _addressable(self) -> dict[str, Any]:
+        try:
+            named = dict(self.estimators)
+        except (TypeError, ValueError):
+            return {}
+        own = super().get_params(deep=False)
+        return {name: each for name, each in named.items() if isinstance(name, str) and name not in own}
 
     def _named(self) -> dict[str, Any]:
         pairs = list(self.estimators.items()) if isinstance(self.estimators, Mapping) else self.estimators
@@ -134,11 +180,23 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
             raise LogifoldError(f"The names {listing(name for name, _ in pairs)} repeat. Use each once.")
         if unknown := [name for name in self.targets or {} if not _is_fitted(named.get(name))]:
             raise LogifoldError(f"`targets` names {listing(unknown)}. Name only fitted estimators there.")
-        return named
+        return {
+            name: estimator
+            for name, estimator in named.items()
+            if not isinstance(estimator, str) or estimator != "drop"
+        }
 
     def __sklearn_clone__(self) -> Self:
         """Searches and cross-validation clone, which would otherwise throw the estimators' fits away."""
-        return type(self)(**{key: copy(value) for key, value in self.get_params(deep=False).items()})
+        params = {key: copy(value) for key, value in self.get_params(deep=False).items()}
+        fresh = {
+            name: clone(own, safe=False) for name, own in self._addressable().items() if not _is_fitted(own)
+        }
+        if fresh and isinstance(self.estimators, Mapping):
+            params["estimators"] = {**self.estimators, **fresh}
+        elif fresh:
+            params["estimators"] = [(name, fresh.get(name, own)) for name, own in self.estimators]
+        return type(self)(**params)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -156,29 +214,40 @@ def _is_pair(entry: Any) -> bool:
 
 
 def _is_fitted(estimator: Any) -> bool:
-    return hasattr(estimator, "classes_")
+    # Some libraries set it to None, or to an empty array, before any fit.
+    return (classes := getattr(estimator, "classes_", None)) is not None and len(classes) > 0
 
 
-def _without_copies(X: Any, y: np.ndarray) -> tuple[Any, np.ndarray]:
-    """One row of each set of copies, which would otherwise lie on both sides of a fold."""
-    keys = input_keys(X)
-    if len(keys) != len(y) or not has_many_copies(alike := first_alike(keys)):
-        return X, y
-    first = first_alike(keys, torch.from_numpy(np.unique(y, return_inverse=True)[1]))
-    kept, n_repeated = first.unique().numpy(), int((alike.bincount() > 1).sum())
-    # Coarse inputs recur by chance, and then they do so under other labels too.
-    if len(kept) < FEWEST or len(kept) - len(alike.unique()) > 0.05 * n_repeated:
-        return X, y
-    warn_of_copies(len(kept), len(y))
-    return _safe_indexing(X.tocsr() if hasattr(X, "tocsr") else X, kept), y[kept]
+def _kept(old: Any, new: Any) -> Any:
+    is_copy = type(new) is type(old) and _is_fitted(old) and not _is_fitted(new)
+    return old if is_copy and hasattr(old, "get_params") and _settings(old) == _settings(new) else new
 
 
-def _held_out(estimator: Any, X: Any, y: np.ndarray) -> np.ndarray:
-    """Each row's probabilities from a copy that was not trained on it, (rows, classes)."""
-    folds = min(FOLDS, np.unique(y, return_counts=True)[1].max())
-    if folds < 2:
-        raise LogifoldError("No class has more than 1 sample. Give more rows, or fit the estimators first.")
-    return cross_val_predict(estimator, X, y, cv=StratifiedKFold(folds), method="predict_proba")
+def _settings(estimator: Any) -> str:
+    return repr(sorted(estimator.get_params().items(), key=lambda item: item[0]))
+
+
+def _as_encoded(
+    y: np.ndarray, targets: dict[str, list[list[Any]]], fresh: list[str]
+) -> dict[str, list[list[Any]]]:
+    """The fitted estimators' classes as positions, if the labels are. `cross_val_predict` encodes them so."""
+    fitted = {name: own for name, own in targets.items() if name not in fresh}
+    known = {label for own in fitted.values() for target in own for label in target}
+    given = set(np.unique(y).tolist())
+    if (
+        y.dtype.kind not in "iu"
+        or given != set(range(len(known)))
+        or given == known
+        or len(set(map(type, known))) > 1
+    ):
+        return targets
+    # An estimator that is trained here may know integer classes that the fitted ones lack.
+    if fresh and not isinstance(min(known), str):
+        return targets
+    place = {label: position for position, label in enumerate(sorted(known))}
+    return targets | {
+        name: [[place[label] for label in target] for target in own] for name, own in fitted.items()
+    }
 
 
 def _all_classes(y: np.ndarray, targets: Mapping[str, list[list[Any]]]) -> np.ndarray:

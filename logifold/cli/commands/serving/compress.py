@@ -14,7 +14,8 @@ from logifold import runs
 from logifold.cli.named_models import read_build, running
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
-from logifold.runs.settings import check_folder, read_settings
+from logifold.runs.settings import read_settings
+from logifold.runs.vote_settings import RuleSettings, check_folder
 
 if TYPE_CHECKING:
     from logifold.deploy.compression import Compression
@@ -25,11 +26,9 @@ T = TypeVar("T")
 
 
 @dataclass
-class Sampling:
+class Sampling(RuleSettings):
     """What a command takes that runs a society's networks on one batch."""
 
-    #: The accuracy wanted among the accepted rows, such as 0.99.
-    accuracy: float | None = None
     #: For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or hf:NAME.
     build: dict[str, str] = field(default_factory=dict)
     #: In place of data: the shape of one float32 input, such as [3,32,32].
@@ -37,9 +36,7 @@ class Sampling:
     data: DataSettings = field(default_factory=DataSettings)
 
     def __post_init__(self) -> None:
-        from logifold.voting.rule import check_accuracy
-
-        check_accuracy(self.accuracy)
+        super().__post_init__()
         if self.shape is not None and not (self.shape and min(self.shape) > 0 and prod(self.shape) <= 2**22):
             raise LogifoldError(
                 f"`shape` takes positive sizes, of {2**22:,} values at most, not {self.shape}."
@@ -82,9 +79,9 @@ def main(path: str, overrides: list[str]) -> None:
     inputs, build = sample(settings, society, settings.committee)
     goal = {key: getattr(settings, key) for key in ("loss", "budget", "batch", "committee", "device", "seed")}
     with running("A network", "Check that the inputs are like those it was trained on."):
-        result = compress(society, inputs, settings.name, build=build, **goal)
+        result = compress(society, inputs, settings.name, build=build, rule=settings.make_rule(), **goal)
     _print(result)
-    rule = society.fit("glued", settings.accuracy, settings.name).summary()
+    rule = society.fit(settings.make_rule(), settings.accuracy, settings.name).summary()
     if "promise" in rule:
         runs.console().print(rule["promise"]["message"])
     if settings.out is not None:
@@ -126,7 +123,7 @@ def _print(result: "Compression") -> None:
     from rich.table import Table
 
     title = f"Cascades of {result.n_members} members, on {result.n_rows:,} validation rows"
-    table = Table("", "members", "ms per input", "speed-up", "expected loss", "accuracy", title=title)
+    table = Table("", "members", "ms per input", "speed-up", "expected loss", result.metric, title=title)
     for choice in result.choices:
         table.add_row(
             "chosen" if choice == result.chosen else "",

@@ -55,7 +55,8 @@ def main(path: str, *rest: Any) -> None:
     from torch.utils.data import DataLoader
 
     from logifold.cli.inputs import Inputs
-    from logifold.report.results import predictions_csv, write_files
+    from logifold.report.results import json_file, vote_files, write_files
+    from logifold.report.words import mix_words
     from logifold.training.module import LogifoldModule
     from logifold.training.ranks import on_rank_zero
 
@@ -72,7 +73,7 @@ def main(path: str, *rest: Any) -> None:
     shape = None if settings.prepare else settings.shape or _shape(society, voters)
     inputs: Any = Inputs(paths, shape, settings.prepare, settings.key)
     build = read_build(settings.build, society, voters)
-    module = LogifoldModule(society, settings.rule, settings.accuracy, settings.committee, build)
+    module = LogifoldModule(society, settings.make_rule(), settings.accuracy, settings.committee, build)
     trainer = make_trainer(settings.trainer, fast_dev_run=False, limit_predict_batches=1.0)
     if len(inputs) < trainer.world_size:
         # Lightning cannot predict with a rank that has no row.
@@ -85,8 +86,16 @@ def main(path: str, *rest: Any) -> None:
     vote = module.gather(batches)
 
     def deliver() -> None:
-        write_files(settings.folder, {"predictions.csv": predictions_csv(vote, inputs.names())})
-        accepted = "" if settings.accuracy is None else f", {int(vote.accepted.sum()):,} accepted"
+        assert module.shift is not None and module.estimate is not None
+        report = {"n_test": len(vote), "shift": module.shift.summary(), "estimate": module.estimate.summary()}
+        files = vote_files(vote, inputs.names(), settings.probabilities)
+        write_files(settings.folder, files | {"report.json": json_file(report | {"prior": vote.prior})})
+        runs.console().print(module.estimate.message)
+        if settings.prior == "adapt":
+            runs.console().print(mix_words(vote.prior or {}))
+        accepted = f", {int(vote.accepted.sum()):,} accepted" * bool(
+            settings.accuracy is not None or settings.strangers
+        )
         runs.console().print(
             f"{settings.folder / 'predictions.csv'}: {len(vote):,} rows{accepted}", soft_wrap=True
         )

@@ -1,4 +1,4 @@
-"""Write a compressed committee as a folder that runs without Lightning or logifold.
+"""Write a vote as a folder that runs without Lightning or logifold.
 
 The folder holds a graph for each network, committee.json, and runner.py, which routes the inputs."""
 
@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 import logifold
 from logifold import runs
-from logifold.cli.commands.compress import Sampling, read_sampling, sample
+from logifold.cli.commands.serving.compress import Sampling, read_sampling, sample
 from logifold.cli.named_models import running
-from logifold.runs.settings import check_folder
+from logifold.runs.vote_settings import check_folder
 
 ARGUMENTS = ("SOCIETY",)
 
 
 @dataclass
 class Settings(Sampling):
-    #: The name given to compress.
-    committee: str = "fast"
+    #: The name given to compress, another committee or a run, or null for all the active members.
+    committee: str | None = "fast"
+    #: Where the export runs unless it is told otherwise, such as cuda:0.
+    device: str = "cpu"
     #: torch or onnx.
     format: str = "torch"
     #: The folder to write.
@@ -31,15 +33,15 @@ class Settings(Sampling):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.deploy.exporting import compressed_rule, export
+    from logifold.deploy.exporting import export, require_committee
 
     society = logifold.Society(path)
     settings = read_sampling(Settings, society, overrides)
-    compressed_rule(society, settings.committee, None)
+    require_committee(society, settings.committee)
     inputs, build = sample(settings, society, settings.committee)
-    options = {key: getattr(settings, key) for key in ("committee", "format", "accuracy")}
+    options = {key: getattr(settings, key) for key in ("committee", "format", "accuracy", "device")}
     with running("A network", "Check that the inputs are like those it was trained on."):
-        export(society, inputs, settings.out, build=build, **options)
+        export(society, inputs, settings.out, build=build, rule=settings.make_rule(), **options)
     runs.console().print(
         f"The committee is in {settings.out}. Its runner.py says how to call it.", soft_wrap=True
     )

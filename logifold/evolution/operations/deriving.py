@@ -1,0 +1,95 @@
+"""Means of weights and views, for a run that is stored already."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from logifold.errors import LogifoldError
+from logifold.evolution import engine
+from logifold.evolution.registry import Setting, register
+
+if TYPE_CHECKING:
+    from logifold.society.derived.bench import Bench
+    from logifold.society.member import Member
+    from logifold.society.society import Society
+
+
+@register("average", sentence="is a mean of the weights of", training_settings=["training"])
+def average(
+    society: Society, training: engine.Training, members: Sequence[str] | None = None
+) -> list[Member]:
+    """Add the best means of some members' weights, as ``Harvest(average=True)`` does. Nothing is trained.
+
+    Args:
+        members: A run, or members that are the same network. By default the run of the best active one.
+    """
+    from logifold.society.derived.means import add_means
+
+    def add() -> list[Member]:
+        everyone = society.members
+        best = engine.choose_parent(society, None, training.metric) if members is None else None
+        names = (
+            [n for n, m in everyone.items() if m.run_id == best.run_id and m.run == best.run]
+            if best
+            else society.select(members)
+        )
+        epochs = [everyone[name] for name in names if not everyone[name].is_derived]
+        if len(epochs) < 2:
+            raise LogifoldError(
+                "A mean needs two members or more. Name a run with several epochs as `members`."
+            )
+        return add_means(_bench(society, training, epochs), epochs, training.metric or "accuracy")
+
+    return training.on_rank_zero(add)
+
+
+def _check(step: Any) -> None:
+    from logifold.models.views import plan_views
+
+    plan_views(step.views)
+
+
+@register(
+    "view",
+    sentence="is a view of",
+    settings={"views": Setting(list[str], "mirror, shift or both.")},
+    training_settings=["training"],
+    check=_check,
+)
+def add_views(
+    society: Society, training: engine.Training, views: Any, parent: str | None = None
+) -> list[Member]:
+    """Add views of a run's best network, as ``Harvest(views=...)`` does. Nothing is trained.
+
+    Args:
+        views: ``mirror``, ``shift``, or a dict from names to your own functions of a batch of inputs.
+        parent: A member or a run. By default the run of the best active member.
+    """
+    from logifold.models.views import plan_views
+    from logifold.society.derived import views as viewing
+    from logifold.society.derived.ranking import ranked
+
+    def add() -> list[Member]:
+        everyone, asked = society.members, parent or engine.choose_parent(society, None, training.metric).run
+        best = ranked(
+            society, (everyone[name] for name in society.select([asked])), training.metric or "accuracy"
+        )
+        return viewing.add_views(_bench(society, training, best[:1]), best[0], views)
+
+    society._views.update(plan_views(views)[1])
+    return training.on_rank_zero(add)
+
+
+def _bench(society: Society, training: engine.Training, members: Sequence[Member]) -> Bench:
+    from logifold.society.derived.bench import Bench
+    from logifold.society.inference.loading import Networks
+
+    for member in members:
+        if member.n_folds or member.weights is None:
+            reason = "is the mean of folds, each with rows of its own" if member.n_folds else "has no weights"
+            raise LogifoldError(f"{member.name!r} {reason}. Give `average` or `views` to Harvest instead.")
+    training.read_labels(society, optional=True)
+    networks = Networks(society, training.build)
+    networks.to(training.ranks.strategy.root_device)
+    return Bench(networks, training.train_loader, training.val_loader, training.unpack, training.data_module)

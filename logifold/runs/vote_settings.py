@@ -1,0 +1,112 @@
+"""The settings that choose a rule and its goal. Nothing here imports torch, for the sake of `--help`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from logifold.errors import LogifoldError
+from logifold.limits import MAX_MANIFEST_BYTES
+
+if TYPE_CHECKING:
+    from logifold.voting.rule import Rule
+
+
+@dataclass
+class RuleSettings:
+    """How to vote."""
+
+    #: glued or refined.
+    rule: str = "glued"
+    #: The accuracy wanted among the accepted rows, such as 0.99.
+    accuracy: float | None = None
+    #: What the answers aim at: accuracy, balanced_accuracy or macro_f1.
+    metric: str | None = None
+    #: In place of a metric: [[0,1],[5,0]] by label and answer, {sick: {well: 5}}, or a YAML or JSON file.
+    costs: Any = None
+    #: The mix of classes to expect: uniform, adapt, a share for each class, or a YAML or JSON file of those.
+    prior: Any = None
+    #: With `accuracy`, the promise holds for each class that is answered.
+    per_class: bool = False
+    #: Do not accept rows unlike the validation rows, at this rate of false rejections, such as 0.01.
+    strangers: float | None = None
+
+    def __post_init__(self) -> None:
+        from logifold.voting.rule import check_accuracy
+
+        self.make_rule()
+        check_accuracy(self.accuracy)
+
+    def goal(self) -> dict[str, Any]:
+        """The keywords for `Glued` that are set."""
+        given = {key: getattr(self, key) for key in ("metric", "costs", "prior", "per_class", "strangers")}
+        for key in ("costs", "prior"):
+            if isinstance(given[key], str) and (key, given[key]) not in (
+                ("prior", "uniform"),
+                ("prior", "adapt"),
+            ):
+                given[key] = _read_numbers(given[key], key)
+        return {key: value for key, value in given.items() if value is not None and value is not False}
+
+    def make_rule(self) -> "Rule":
+        """The rule, not yet fitted."""
+        from logifold.voting.promise.rule import CertifiedRule
+        from logifold.voting.rules import make_rule
+
+        rule, goal = make_rule(self.rule), self.goal()
+        if goal and not isinstance(rule, CertifiedRule):
+            raise LogifoldError(
+                f"`{next(iter(goal))}` needs calibrated probabilities, which the {self.rule} vote does not "
+                "give. Use rule=glued."
+            )
+        return type(rule)(**goal) if goal else rule
+
+
+@dataclass
+class VoteSettings(RuleSettings):
+    """What every command that votes takes."""
+
+    #: The folder of the results.
+    out: str = "results"
+    #: Also write probabilities.csv: the ids, and a column for each class.
+    probabilities: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.seed < 2**32:
+            raise LogifoldError(f"`seed` must be from 0 to {2**32 - 1}, not {self.seed}.")
+        check_folder(self.out)
+
+    @property
+    def folder(self) -> Path:
+        """`out` as a path."""
+        return Path(self.out).expanduser()
+
+
+def check_folder(out: str) -> None:
+    """Refuse an ``out`` that cannot be a folder."""
+    folder = Path(out).expanduser()
+    if not out or any(path.is_file() for path in (folder, *folder.parents)):
+        raise LogifoldError(f"`out` must be a folder, and {out!r} cannot be one. Choose another.")
+
+
+def _read_numbers(name: str, key: str) -> Any:
+    """A file's lists or mappings of numbers, with class names as they were typed."""
+    from logifold.pools.plain_yaml import parse
+
+    def numbers(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {str(own): numbers(item) for own, item in value.items()}
+        return list(map(numbers, value)) if isinstance(value, list) else float(value)
+
+    path = Path(name).expanduser()
+    if not path.is_file() or path.stat().st_size > MAX_MANIFEST_BYTES:
+        words = "uniform, adapt, a share for each class" if key == "prior" else "a matrix, a table by class"
+        raise LogifoldError(
+            f"`{key}` must be {words}, or a YAML or JSON file of at most {MAX_MANIFEST_BYTES:,} bytes, not "
+            f"{name!r}."
+        )
+    try:
+        return numbers(parse(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise LogifoldError(f"`{key}` ({name}) must hold numbers in YAML or JSON: {error}") from error

@@ -1,0 +1,1 @@
+"""The training set, answered out of fold, as a society's validation set."""

@@ -1,0 +1,148 @@
+"""What the user wants of a vote, checked once as it is given and again against the classes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logifold.errors import LogifoldError, listing
+from logifold.voting.deciding.metrics import Metric, check_metric, metric_name, score
+from logifold.voting.targets import ClassName
+
+#: A matrix of costs grows with the square of the classes.
+MAX_COST_CLASSES = 4096
+_COSTS = "`costs` must be a matrix of (label, answer), or a table such as {'sick': {'well': 10}}"
+_PRIOR = "`prior` must be 'uniform', 'adapt', or a share of 0 or more for each class"
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The settings that `Glued` documents, with arrays and data frames as plain data."""
+
+    metric: Metric = "accuracy"
+    costs: Any = None
+    prior: Any = None
+    per_class: bool = False
+    strangers: float | None = None
+
+    @classmethod
+    def checked(cls, metric: Any, costs: Any, prior: Any, per_class: Any, strangers: Any) -> "Goal":
+        """Make every check that needs no classes."""
+        goal = cls(check_metric(metric), _plain_costs(costs), _plain_prior(prior), per_class, strangers)
+        if costs is not None and goal.metric != "accuracy":
+            raise LogifoldError("Give `metric` or `costs`, not both: each settles the answer by itself.")
+        if not isinstance(per_class, bool):
+            raise LogifoldError(f"`per_class` must be true or false, not {per_class!r}.")
+        if strangers is not None and not (_is_number(strangers) and 0 < strangers <= 0.5):
+            raise LogifoldError(
+                "`strangers` is the share of ordinary rows that may be turned away, above 0 and at most 0.5, "
+                f"such as 0.01, not {strangers!r}."
+            )
+        return goal
+
+    @property
+    def moves_answers(self) -> bool:
+        """Whether an answer may be other than the likeliest class under the validation set's mix."""
+        return self.for_answers() != Goal()
+
+    def for_answers(self) -> "Goal":
+        """Without the settings that only say which answers are accepted."""
+        return replace(self, per_class=False, strangers=None)
+
+    @property
+    def name(self) -> str:
+        """What answers are judged by."""
+        return metric_name(self.metric) if self.costs is None else "cost"
+
+    def signature(self) -> dict[str, Any] | None:
+        """Plain data, unless the metric is a function."""
+        return asdict(self) if isinstance(self.metric, str) else None
+
+    def cost_matrix(self, classes: Sequence[ClassName]) -> Tensor | None:
+        """(label, answer). What a table leaves out costs 0 if it is right and 1 if it is wrong."""
+        if self.costs is None:
+            return None
+        if (size := len(classes)) > MAX_COST_CLASSES:
+            raise LogifoldError(f"`costs` takes at most {MAX_COST_CLASSES:,} classes, not {size:,}.")
+        if isinstance(self.costs, list):
+            if (shape := (len(self.costs), len(self.costs[0]))) != (size, size):
+                raise LogifoldError(
+                    f"`costs` is shaped {shape}, but there are {size} classes. Give it a row for each label "
+                    f"and a column for each answer, in the order {listing(classes)}."
+                )
+            return torch.tensor(self.costs, dtype=torch.float32)
+        matrix = 1 - torch.eye(size, dtype=torch.float32)
+        for label, row in zip(_positions(self.costs, classes, "costs"), self.costs.values(), strict=True):
+            matrix[label, _positions(row, classes, "costs")] = matrix.new_tensor(list(row.values()))
+        return matrix
+
+    def shares(self, classes: Sequence[ClassName]) -> Tensor | None:
+        """The (classes,) mix that was given, if one was."""
+        if self.prior in (None, "adapt"):
+            return None
+        shares = [1.0] * len(classes) if self.prior == "uniform" else self.prior
+        if isinstance(shares, dict):
+            _positions(shares, classes, "prior")
+            if missing := [name for name in classes if str(name) not in shares]:
+                raise LogifoldError(f"`prior` has no share for {listing(missing)}. Give each class one.")
+            shares = [shares[str(name)] for name in classes]
+        if len(shares) != len(classes):
+            raise LogifoldError(f"`prior` has {len(shares)} shares, but there are {len(classes)} classes.")
+        return torch.tensor(shares, dtype=torch.float32) / sum(shares)
+
+    def judge(self, labels: Tensor, answers: Tensor, classes: Sequence[ClassName]) -> float:
+        """The metric of (rows,) answers, or else their mean cost with its sign turned."""
+        if (costs := self.cost_matrix(classes)) is None:
+            return score(self.metric, labels, answers, classes)
+        return -float(costs[labels.cpu(), answers.cpu()].double().mean())
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _plain(value: Any) -> Any:
+    """Lists, dicts keyed by text, and numbers. A data frame or a series goes by its labels."""
+    if hasattr(value, "to_dict"):
+        value = (value.T if value.ndim == 2 else value).to_dict()
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value
+
+
+def _values(group: Any) -> list[Any]:
+    return list(group.values()) if isinstance(group, dict) else group if isinstance(group, list) else []
+
+
+def _plain_costs(costs: Any) -> Any:
+    if (costs := _plain(costs)) is None:
+        return None
+    rows = _values(costs)
+    sound = rows and all(
+        type(row) is type(costs) and row and all(map(_is_number, _values(row))) for row in rows
+    )
+    if not sound or (isinstance(costs, list) and len(set(map(len, rows))) > 1):
+        raise LogifoldError(f"{_COSTS}, of finite numbers, not {costs!r:.120}.")
+    return costs
+
+
+def _plain_prior(prior: Any) -> Any:
+    if (prior := _plain(prior)) in (None, "uniform", "adapt"):
+        return prior
+    if not all(_is_number(share) and share >= 0 for share in _values(prior)) or not sum(_values(prior)):
+        raise LogifoldError(f"{_PRIOR}, not {prior!r:.120}.")
+    return prior
+
+
+def _positions(names: Any, classes: Sequence[ClassName], key: str) -> list[int]:
+    place = {str(name): position for position, name in enumerate(classes)}
+    if unknown := [name for name in names if name not in place]:
+        raise LogifoldError(
+            f"`{key}` names the unknown class {listing(unknown)}. Choose from {listing(classes)}."
+        )
+    return [place[name] for name in names]

@@ -1,0 +1,94 @@
+"""What answers are judged by. Higher is always better."""
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logifold.errors import LogifoldError, suggestion
+from logifold.voting.targets import ClassName, Targets, owners
+
+METRICS = ("accuracy", "balanced_accuracy", "macro_f1")
+#: A name, or ``function(labels, answers)`` of two arrays of class names, as in scikit-learn.
+Metric = str | Callable[[Any, Any], float]
+
+
+def check_metric(metric: Any) -> Metric:
+    """Refuse anything but a known name or a function. ``None`` is accuracy."""
+    if metric is None or callable(metric) or (isinstance(metric, str) and metric in METRICS):
+        return metric or "accuracy"
+    raise LogifoldError(
+        f"There is no metric {metric!r}. {suggestion(str(metric), METRICS)} In Python it may also be a "
+        "function of (labels, answers)."
+    )
+
+
+def metric_name(metric: Metric) -> str:
+    """The name, or the function's."""
+    return metric if isinstance(metric, str) else getattr(metric, "__name__", "metric")
+
+
+def tallies(labels: Tensor, answers: Tensor, n_classes: int) -> Tensor:
+    """Per class, the rows that are right, labelled and answered: two of (rows,) to (3, classes)."""
+    parts = labels[labels == answers], labels, answers
+    return torch.stack([part.cpu().bincount(minlength=n_classes) for part in parts]).double()
+
+
+def class_scores(counts: Tensor) -> dict[str, Tensor]:
+    """Each class's recall, precision and F1 from `tallies`, each (classes,); NaN where there is no row."""
+    right, labelled, answered = counts
+    return {
+        "recall": right / labelled,
+        "precision": right / answered,
+        "f1": 2 * right / (labelled + answered),
+    }
+
+
+def from_tallies(metric: str, counts: Tensor) -> float:
+    """A named metric. Like scikit-learn, it leaves out the classes for which it is not defined.
+
+    >>> counts = tallies(torch.tensor([0, 0, 0, 1]), torch.tensor([0, 0, 0, 0]), 3)
+    >>> [round(from_tallies(metric, counts), 3) for metric in METRICS]
+    [0.75, 0.5, 0.429]
+    """
+    if metric == "accuracy":
+        return float(counts[0].sum() / counts[1].sum().clamp(min=1e-9))
+    return float(class_scores(counts)["f1" if metric == "macro_f1" else "recall"].nanmean().nan_to_num())
+
+
+def score(metric: Metric, labels: Tensor, answers: Tensor, classes: Sequence[ClassName]) -> float:
+    """The metric of (rows,) answers, which like the labels are positions in ``classes``."""
+    if isinstance(metric, str):
+        return from_tallies(metric, tallies(labels, answers, len(classes)))
+    names = np.asarray(classes)
+    try:
+        value = metric(names[labels.cpu().numpy()], names[answers.cpu().numpy()])
+    except Exception as error:  # The user's own code runs here, and may raise anything.
+        raise LogifoldError(
+            f"The metric {metric_name(metric)} failed ({type(error).__name__}: {error}). It is called with "
+            "two arrays of class names, the labels and then the answers."
+        ) from error
+    number = value.item() if getattr(value, "ndim", None) == 0 else value  # type: ignore[attr-defined]
+    if not isinstance(number, Real) or math.isnan(number):
+        raise LogifoldError(f"The metric {metric_name(metric)} must return one number, not {value!r:.80}.")
+    return float(number)
+
+
+def chart_score(
+    metric: Metric, logits: Tensor, targets: Targets, labels: Tensor, classes: Sequence[ClassName]
+) -> float:
+    """The metric of (rows, targets) logits inside their flat target. A target goes by its first class."""
+    truth = owners(targets, len(classes)).to(labels.device)[labels]
+    names = [classes[target[0]] for target in targets]
+    return score(metric, truth[truth >= 0], logits.argmax(1)[truth >= 0], names)
+
+
+def row_weights(metric: Metric, labels: Tensor) -> Tensor:
+    """How much each row's loss says about the metric, (rows,), with a mean of 1."""
+    power = {"accuracy": 0.0, "balanced_accuracy": 1.0}.get(metric_name(metric), 0.5)
+    weights = labels.bincount()[labels].float() ** -power
+    return weights / weights.mean()

@@ -1,0 +1,100 @@
+"""Tuning a decision for a metric, on probabilities from fits that never saw their rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from logifold.voting.deciding.decision import Decision, mix_of
+from logifold.voting.deciding.goal import Goal
+from logifold.voting.deciding.metrics import Metric, from_tallies, score, tallies
+from logifold.voting.targets import ClassName
+
+POWERS = torch.linspace(-0.25, 1.25, 31)
+#: The logarithms of the factors that are tried for one class.
+LEANS = torch.linspace(-5, 5, 101)
+#: A function's classes get factors of their own only if they are this few, and each needs this many rows.
+MOST_CLASSES, FEWEST_ROWS = 10, 50
+#: For a named metric, a row counts this much as the vote expects it to be, and otherwise as it is labelled.
+#: The expectation has less noise, so a class with five rows cannot pull the decision about.
+EXPECTED = 0.5
+
+Judge = Callable[[Decision], float]
+
+
+def fit_decision(
+    goal: Goal,
+    classes: Sequence[ClassName],
+    probabilities: Tensor,
+    labels: Tensor,
+    unseen: Callable[[], Tensor],
+) -> Decision | None:
+    """The decision for a goal, from a rule's (rows, classes) probabilities, unless it is the plain one.
+
+    ``unseen`` gives the same rows' probabilities from fits that never saw them. Only a metric needs those.
+    """
+    if not goal.moves_answers:
+        return None
+    decision = Decision(mix_of(probabilities), goal.shares(classes), costs=goal.cost_matrix(classes))
+    return (
+        decision
+        if goal.metric == "accuracy"
+        else tune(decision, goal.metric, unseen(), labels.cpu(), classes)
+    )
+
+
+def tune(
+    decision: Decision, metric: Metric, probabilities: Tensor, labels: Tensor, classes: Sequence[ClassName]
+) -> Decision:
+    """Choose the power, or for two classes the threshold, from (rows, classes) and (rows,) on the CPU."""
+    if decision.prior is not None:
+        weights = (decision.prior / decision.mix)[labels] + 1e-12
+        rows = weights.multinomial(max(len(labels), 5000), True, generator=torch.Generator().manual_seed(0))
+        probabilities, labels = probabilities[rows], labels[rows]
+    shifted = decision.shifted(probabilities)
+
+    def judge_on(rows: slice) -> Judge:
+        return lambda tried: _judge(tried, metric, shifted[rows], labels[rows], classes)
+
+    if len(classes) == 2:
+        return _lean(decision, judge_on(slice(None)), [1])
+    decision = _best([replace(decision, power=float(power)) for power in POWERS], judge_on(slice(None)), 5)
+    if isinstance(metric, str) or len(classes) > MOST_CLASSES:
+        return decision
+    # A function may care for single classes. Their factors stay only if each half's help the other half.
+    common = (labels.bincount() >= FEWEST_ROWS).nonzero()[:, 0].tolist()
+    halves = [judge_on(slice(start, None, 2)) for start in (0, 1)]
+    if all(other(_lean(decision, one, common, 4)) > other(decision) for one, other in (halves, halves[::-1])):
+        return _lean(decision, judge_on(slice(None)), common, 4)
+    return decision
+
+
+def _judge(
+    decision: Decision, metric: Metric, shifted: Tensor, labels: Tensor, classes: Sequence[ClassName]
+) -> float:
+    answers = decision.worth(shifted).argmax(1)
+    if not isinstance(metric, str):
+        return score(metric, labels, answers, classes)
+    counts = tallies(labels, answers, len(classes))
+    right = answers.bincount(shifted.gather(1, answers[:, None])[:, 0].double(), len(classes))
+    counts[:2] = counts[:2].lerp(torch.stack([right, shifted.sum(0).double()]), EXPECTED)
+    return from_tallies(metric, counts)
+
+
+def _lean(decision: Decision, judge: Judge, positions: list[int], step: int = 1) -> Decision:
+    """Tune the factors of some classes, one after another."""
+    for position in positions:
+        lean = torch.ones_like(decision.mix) if decision.lean is None else decision.lean
+        factors = LEANS[len(LEANS) // 2 % step :: step].exp()
+        tried = [lean.index_fill(0, torch.tensor(position), float(factor)) for factor in factors]
+        decision = _best([replace(decision, lean=each) for each in tried], judge, len(tried) // 2)
+    return decision
+
+
+def _best(line: list[Decision], judge: Judge, neutral: int) -> Decision:
+    """The top of the scores along a line, smoothed so that no lucky row decides. Ties go to the neutral."""
+    scores = functional.pad(torch.tensor([[judge(each) for each in line]]).double(), (2, 2), "replicate")
+    smooth = functional.conv1d(scores, scores.new_tensor([[[1, 2, 3, 2, 1]]]))[0]
+    return line[int((smooth - 1e-9 * (torch.arange(len(line)) - neutral).abs()).argmax())]

@@ -1,0 +1,174 @@
+"""Two-sample tests of a vote against the same rule's vote on the validation rows."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logifold.voting.evidence import Evidence
+from logifold.voting.outputs import CHUNK_VALUES
+from logifold.voting.rule import Rule
+from logifold.voting.vote import Vote
+
+#: How often rows that are drawn like the validation rows may raise the alarm.
+FALSE_ALARMS = 0.02
+#: With fewer rows on either side, nothing is tested.
+FEWEST_ROWS = 30
+#: The validation rows that are compared with, at least and at most.
+REFERENCE_ROWS = (2000, 20_000)
+#: Smaller changes raise no alarm however many rows prove them: of a signal's mean in standard deviations,
+#: and of the mix of answers as the share of the rows that would have to move.
+LEAST_MOVE, LEAST_MIX = 0.1, 0.05
+#: The mean of the folds is calmer than the one model that answered each validation row.
+LEAST_MOVE_OUT_OF_FOLD = 0.6
+
+
+@dataclass(frozen=True)
+class Shift:
+    """Whether some rows differ from the validation rows.
+
+    Attributes:
+        kind: ``none``; ``mix``, if another mix of the same classes explains the change; or ``inputs``.
+        rows: How many rows were compared.
+        changes: Per signal, its ``size`` and ``p_value``, and whether it ``differs``.
+    """
+
+    kind: str
+    rows: int
+    changes: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def alarm(self) -> bool:
+        """Whether they differ."""
+        return self.kind != "none"
+
+    def is_unexpected(self, rule: Rule) -> bool:
+        """Whether it deserves a warning. Whoever sets a prior expects another mix."""
+        return self.kind == "inputs" or (self.alarm and rule.goal.prior is None)
+
+    @property
+    def message(self) -> str:
+        """The finding in plain words."""
+        if not self.alarm:
+            return "No shift was found." if self.changes else "There are too few rows to look for a shift."
+        if self.kind == "mix":
+            return (
+                f"These {self.rows:,} rows have another mix of classes than the validation rows, so a "
+                f"promise of accuracy no longer applies. Their inputs look as before: vote with prior=adapt."
+            )
+        moves = [
+            f"{change['size']:.0%} of the answers have moved to other classes"
+            if name == "answers"
+            else f"the {name} is {abs(change['size']):.2f} standard deviations "
+            + ("higher" if change["size"] > 0 else "lower")
+            for name, change in self.changes.items()
+            if change["differs"]
+        ]
+        return (
+            f"These {self.rows:,} rows differ from the validation rows: {'; '.join(moves)}. A promise of "
+            "accuracy no longer applies, and confidences may mislead. Label some such rows and revalidate."
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """Plain data for a report."""
+        return {"alarm": self.alarm, "message": self.message, **vars(self)}
+
+
+class Reference:
+    """What a fitted rule makes of the validation rows.
+
+    Attributes:
+        vote: Its answers there, on the CPU.
+        labels: (rows,).
+    """
+
+    def __init__(self, rule: Rule, evidence: Evidence) -> None:
+        room = min(max(CHUNK_VALUES // len(evidence.atlas.classes), REFERENCE_ROWS[0]), REFERENCE_ROWS[1])
+        evidence = evidence.distinct().at_most(room)
+        self.rule, self.labels = rule, evidence.labels.cpu()
+        self.vote = rule.vote_on_part(evidence.logits).to("cpu")
+        self._answers, signals = self._read(self.vote)
+        self._names, self._signals = list(signals), torch.stack(list(signals.values()))
+        # The tails are cut, so that a mean is near normal on a few dozen rows.
+        self._bounds = self._signals.quantile(self._signals.new_tensor([0.02, 0.98]), dim=1, keepdim=True)
+        self._signals = self._signals.clamp(*self._bounds).double()
+        self._least_move = LEAST_MOVE_OUT_OF_FOLD if evidence.out_of_fold else LEAST_MOVE
+        # A group's rows may be all alike, so it counts as one row. New rows are taken to come in such groups.
+        self._group = len(self.labels) / max(int(evidence.independent().sum()), 1)
+        self._plain = self._weighted(torch.ones(len(self.labels), dtype=torch.float64))
+
+    def _read(self, vote: Vote) -> tuple[Tensor, dict[str, Tensor]]:
+        confidence, answers = vote.confidence, vote.prediction
+        if vote.prior is not None:
+            confidence, answers = self.rule.plain_probabilities(vote).max(1)
+        signals = {
+            "confidence": confidence,
+            "disagreement": vote.disagreement,
+            "strangeness": vote.strangeness,
+        }
+        return answers.cpu(), {name: x.float().cpu() for name, x in signals.items() if x is not None}
+
+    def totals(self, vote: Vote) -> Tensor:
+        """All that `compare` needs of some rows: each signal's sum, then each answer's count. They add up."""
+        answers, signals = self._read(vote)
+        sums = torch.stack([signals[name] for name in self._names]).clamp_(*self._bounds).sum(1)
+        return torch.cat([sums.double(), answers.bincount(minlength=len(self.vote.classes)).double()])
+
+    def compare(self, totals: Tensor, rate: float = FALSE_ALARMS) -> Shift:
+        """Test some rows' `totals`, with at most this ``rate`` of false alarms."""
+        counts = totals[len(self._names) :]
+        if min(n_rows := int(counts.sum()), len(self.labels)) < FEWEST_ROWS:
+            return Shift("none", n_rows)
+        changes = self._test(totals, self._plain, rate)
+        if not any(change["differs"] for change in changes.values()):
+            return Shift("none", n_rows, changes)
+        if changes["answers"]["differs"]:
+            remixed = self._test(totals, self._weighted(self.weights_for(counts)), rate)
+            if not any(change["differs"] for change in remixed.values()):
+                return Shift("mix", n_rows, changes)
+        return Shift("inputs", n_rows, changes)
+
+    def weights_for(self, counts: Tensor) -> Tensor:
+        """(rows,) weights, equal within a class, under which the answers come nearest (classes,) counts."""
+        sizes = self.labels.bincount().clamp(min=1)
+        weights = torch.ones(len(self.labels), dtype=torch.float64)
+        for _ in range(100):
+            ratios = counts / self._answers.bincount(weights, len(counts)).clamp(min=1e-300)
+            weights = weights * (self.labels.bincount(ratios[self._answers]) / sizes)[self.labels]
+        return weights + 1e-12
+
+    def _weighted(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor, float]:
+        """The signals' means and deviations, the answers' shares, and how many plain rows that is worth."""
+        weights = weights / weights.sum()
+        means = self._signals @ weights
+        deviations = ((self._signals - means[:, None]).square() @ weights).sqrt().clamp(min=1e-4)
+        shares = self._answers.bincount(weights, len(self.vote.classes))
+        return means, deviations, shares, 1 / float(weights.square().sum())
+
+    def _test(
+        self, totals: Tensor, expected: tuple[Tensor, Tensor, Tensor, float], rate: float
+    ) -> dict[str, dict[str, Any]]:
+        from scipy.special import chdtrc
+
+        (means, deviations, shares, n_known), counts = expected, totals[len(self._names) :]
+        n_rows, level = float(counts.sum()), rate / (len(self._names) + 1)
+        noise = self._group * (1 / n_rows + 1 / n_known)
+        moves = ((totals[: len(self._names)] / n_rows - means) / deviations).tolist()
+        found = {
+            name: (move, math.erfc(abs(move) / math.sqrt(2 * noise)), self._least_move)
+            for name, move in zip(self._names, moves, strict=True)
+        }
+        pooled, change = (counts + n_known * shares) / (n_rows + n_known), counts / n_rows - shares
+        # Answers too rare for the test to hold are counted as one.
+        rare = pooled * min(n_rows, n_known) < 5
+        pooled, change = (torch.cat([x[~rare], x[rare].sum(0, keepdim=True)]) for x in (pooled, change))
+        pooled = pooled.clamp(min=5 / min(n_rows, n_known))
+        freedom = max(len(pooled) - 1 - (not rare.any()), 1)
+        chance = float(chdtrc(freedom, float((change.square() / pooled).sum()) / noise))
+        found["answers"] = float(change.abs().sum()) / 2, chance, LEAST_MIX
+        return {
+            name: {"size": size, "p_value": chance, "differs": chance < level and abs(size) >= least}
+            for name, (size, chance, least) in found.items()
+        }

@@ -1,0 +1,138 @@
+import shutil
+import subprocess
+import sys
+from importlib.metadata import version
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from logifold import Glued, LogifoldError, LogifoldModule, Society
+from logifold.deploy import compress, export
+from logifold.deploy.runner import Committee
+from tests.deploy.helpers import images, society_with_networks
+from tests.deploy.test_export import run_apart
+from tests.helpers import ROOT
+from tests.voting.toy_rule import Champion
+
+INPUTS, _ = images(300, 1)
+GOAL = {"metric": "balanced_accuracy", "strangers": 0.05}
+#: Per kind: the committee, the rule and the accuracy.
+KINDS = {
+    "glued": (None, Glued(**GOAL), 0.9),
+    "glued for each class": (None, Glued(costs={"a": {"b": 5}}, per_class=True), 0.8),
+    "glued under a prior": (
+        ["filter", "left", "right"],
+        Glued(prior=[1, 2, 3, 4, 5, 6], metric="macro_f1"),
+        None,
+    ),
+    "refined by history": (None, "refined", None),
+    "refined at a level": (None, "refined", 0.9),
+    "cascade": ("fast", Glued(**GOAL), 0.95),
+}
+
+
+@pytest.fixture(scope="module")
+def society(tmp_path_factory):
+    society = society_with_networks(tmp_path_factory.mktemp("society"))
+    compress(society, costs={"filter": 1, "general": 1, "left": 3, "right": 3}, loss=0.02, rule=Glued(**GOAL))
+    return society
+
+
+def assert_same(answers, vote):
+    assert list(answers["names"]) == vote.names
+    for key in ("accepted", "confidence", "probabilities", "strangeness", "class_set", "safe_target"):
+        assert (key in answers) == (getattr(vote, key) is not None)
+        assert key not in answers or np.allclose(answers[key], getattr(vote, key), atol=1e-4), key
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_gives_the_societys_answers(society, tmp_path, kind):
+    committee, rule, accuracy = KINDS[kind]
+    runner = Committee(export(society, INPUTS, tmp_path, committee, rule=rule, accuracy=accuracy))
+    vote = LogifoldModule(society, rule, accuracy, committee)(INPUTS)
+    assert accuracy is None or 0 < vote.accepted.sum() < 300
+    assert_same(runner(INPUTS), vote)
+    assert_same(runner(INPUTS[:0]), vote[:0])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", ["torch", "onnx"])
+def test_each_kind_runs_in_a_fresh_environment(society, tmp_path, format):
+    pytest.importorskip("onnxscript")
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    python, runtime = (
+        tmp_path / "venv/bin/python",
+        "onnxruntime" if format == "onnx" else f"torch=={version('torch')}",
+    )
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", "numpy", runtime], check=True)
+    for number, (committee, rule, accuracy) in enumerate(KINDS.values()):
+        folder = export(
+            society, INPUTS, tmp_path / str(number), committee, format=format, rule=rule, accuracy=accuracy
+        )
+        assert_same(run_apart(python, folder), LogifoldModule(society, rule, accuracy, committee)(INPUTS))
+    shutil.rmtree(tmp_path / "venv")
+
+
+class Words(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding.from_pretrained(3 * torch.eye(3))
+
+    def forward(self, input_ids, attention_mask):
+        return (self.table(input_ids) * attention_mask[..., None]).sum(1) / attention_mask.sum(
+            1, keepdim=True
+        )
+
+
+@pytest.mark.parametrize("format", ["torch", "onnx"])
+def test_text_takes_any_number_of_tokens(tmp_path, format):
+    pytest.importorskip("onnxscript" if format == "onnx" else "torch")
+
+    def texts(width):
+        tokens = labels[:, None].where(torch.rand(90, width) < 0.5, torch.randint(3, (90, width)))
+        return {"input_ids": tokens, "attention_mask": torch.ones(90, width)}
+
+    labels, society, build = torch.arange(90) % 3, Society(tmp_path / "s", range(3)), {"words": Words}
+    society.add("words", Words(), val=[texts(9) | {"labels": labels}])
+    runner = Committee(export(society, texts(9), tmp_path / "out", None, format=format, build=build))
+    for batch in map(texts, (1, 4, 30)):
+        assert np.allclose(
+            runner(batch)["probabilities"],
+            LogifoldModule(society, build=build)(batch).probabilities,
+            atol=1e-4,
+        )
+
+
+def test_a_failed_export_leaves_the_earlier_one_whole(society, tmp_path):
+    class Moody(nn.Module):
+        def forward(self, pixels):
+            return pixels.sum((1, 2)) * (-1 if torch.compiler.is_exporting() else 1)
+
+    folder, other = export(society, INPUTS, tmp_path / "out"), Society(tmp_path / "other", range(6))
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    other.add("moody", Moody(), val=DataLoader(TensorDataset(*images(120, 0)), 60))
+    for arguments, message in [
+        ((other, {"committee": None, "build": {"moody": Moody}}), "does not give that member's outputs"),
+        ((society, {"rule": Champion()}), "Champion cannot be exported"),
+        ((society, {"rule": Glued(prior="adapt")}), "cannot adapt"),
+        ((society, {"device": "cuda:63"}), "no device 'cuda:63'"),
+    ]:
+        with pytest.raises(LogifoldError, match=message):
+            export(arguments[0], INPUTS, folder, **arguments[1])
+        assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    export(society, INPUTS, folder, ["general"])
+    assert len(list(folder.glob("*.pt2"))) == 1
+    with pytest.raises(ValueError, match="no device 'cuda:63'"):
+        Committee(folder, device="cuda:63")
+
+
+def test_an_export_of_the_first_release_runs():
+    pytest.importorskip("onnxruntime")
+    folder = ROOT / "tests/fixtures/export-1"
+    expected = np.load(folder / "expected.npz")
+    answers = Committee(folder)(INPUTS)
+    assert np.allclose(answers["probabilities"], expected["probabilities"], atol=1e-5)
+    assert answers["accepted"].tolist() == expected["accepted"].tolist()
