@@ -21,12 +21,13 @@ INTERCEPT = 0.5
 
 
 def fit_correction(
-    roots: Tensor, scores: Tensor, labels: Tensor, rows: Tensor | None = None
+    roots: Tensor, scores: Tensor, labels: Tensor, rows: Tensor | None = None, groups: Tensor | None = None
 ) -> tuple[Tensor, Tensor] | None:
     """Fit ``scores + matrix @ roots + bias`` to the labels, or return ``None`` if it does not help.
 
     ``roots`` is (outputs, rows) and ``scores`` (classes, rows). The matrix is (classes, outputs) and the
-    bias (classes,). ``rows``, (rows,), is how much each counts.
+    bias (classes,). ``rows``, (rows,), is how much each counts, and ``groups``, (rows,), keeps
+    rows in one fold.
     """
     matrix = scores.new_zeros(len(scores), len(roots))
     bias = scores.new_zeros(len(scores))
@@ -39,7 +40,8 @@ def fit_correction(
     features = torch.cat([basis @ roots, roots.new_full((1, len(labels)), INTERCEPT)])
 
     # Model 0 sees every row, and each of the others all but one fold. They are fitted side by side.
-    fold = torch.randperm(len(labels), generator=torch.Generator().manual_seed(3)) % FOLDS
+    units = torch.arange(len(labels)) if groups is None else groups.cpu().unique(return_inverse=True)[1]
+    fold = (torch.randperm(int(units.max()) + 1, generator=torch.Generator().manual_seed(3)) % FOLDS)[units]
     training = (fold != torch.arange(-1, FOLDS)[:, None]).float() * (1 if rows is None else rows)
     problem = _Ridge(features, scores, labels, training)
     weights = scores.new_zeros(FOLDS + 1, len(seen), len(features))

@@ -132,7 +132,7 @@ class Glued(CertifiedRule, rival=True):
         )
         scores = torch.cat(self._scores(evidence.logits), dim=1)
         fitted = correction.fit_correction(
-            roots[self._class_order()], scores, evidence.labels.cpu(), evidence.weights
+            roots[self._class_order()], scores, evidence.labels.cpu(), evidence.weights, evidence.groups
         )
         if fitted is not None:
             self.correction, self.bias = fitted[0], self.bias + fitted[1]
