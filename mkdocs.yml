@@ -39,11 +39,15 @@ nav:
       - Glossary: glossary.md
   - Guides:
       - Training and voting: training.md
+      - More from one run: one-run.md
+      - Folds and submissions: folds.md
+      - Your metric and costs: deciding.md
       - Your own models: your-models.md
       - Saved outputs: pools.md
       - The promise: promise.md
       - Growing: growing.md
       - Deploying: deploy.md
+      - After deployment: after-deployment.md
       - Reports: reports.md
       - Weights & Biases: wandb.md
       - Logic: logic.md
