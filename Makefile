@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv-lowest
 
-.PHONY: demo docs test test-long test-lowest lint
+.PHONY: demo docs gpu test test-long test-lowest lint
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,6 +25,11 @@ demo: .venv/installed
 
 docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
+
+gpu: .venv/installed-dev
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'There is no CUDA device.')"
+	$(BIN)/pytest tests/test_cuda.py
+	$(BIN)/python -m experiments.speed gpu
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -20,7 +20,8 @@ class CachedOutputs:
         self.data, self.cache, self.digest = data, cache, tensor_digest(data.test.images)
 
     def __call__(self, networks: Networks, member: Member) -> Tensor:
-        name = f"{fingerprint([member.network, contents(member.weights or {}), self.digest])}.safetensors"
+        key = [member.network, contents(member.weights or {}), member.steps, self.digest]
+        name = f"{fingerprint(key)}.safetensors"
         if not (self.cache / name).exists():
             found = networks.logits(member, (images for images, _ in self.data.test_dataloader()))
             write_files(self.cache, {name: save({"logits": found.cpu().contiguous()})})

@@ -14,6 +14,8 @@ CPU = torch.device("cpu")
 INDEXING = ("__getitem__", "__setitem__", "index_put", "index_put_")
 #: These take tensors from two devices.
 CROSSING = ("copy_", "_has_compatible_shallow_copy_type", "__set__", "view_as", "expand_as", "reshape_as")
+#: For these the host waits until the device has finished.
+WAITING = ("item", "tolist", "nonzero", "equal", "unique", "cpu", "__bool__", "__float__", "__int__")
 
 
 def is_away(tensor):
@@ -26,7 +28,7 @@ class OtherDevice(TorchFunctionMode):
 
     def __init__(self, kind="cuda"):
         super().__init__()
-        self.device = torch.device(kind, 0)
+        self.device, self.waits = torch.device(kind, 0), 0
 
     def __enter__(self):
         super().__enter__()
@@ -36,6 +38,7 @@ class OtherDevice(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), function.__name__
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         away = any(map(is_away, tensors))
+        self.waits += away and name in WAITING
         if name == "__get__" and away:
             facts = {"device": self.device, "is_cpu": False, f"is_{self.device.type}": True}
             if function.__self__.__name__ in facts:

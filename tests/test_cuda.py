@@ -7,12 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
-from logifold import Glued, Harvest, LogifoldError, LogifoldModule, Refined, Society
+from logifold import Chart, Glued, Harvest, LogifoldError, LogifoldModule, Refined, Society
+from logifold.data.load import load_data
+from logifold.data.settings import DataSettings
 from logifold.deploy import compress
+from logifold.models import build_network
 from logifold.society.inference.chunk import Chunk
 from logifold.society.inference.loading import Networks
+from logifold.training.recipe import Recipe
 from tests.deploy.helpers import HALVES, THIN, images, pool, society_with_networks
 from tests.helpers import CLASSES, blobs, chart, loader, network, python, trainer
 
@@ -96,6 +101,20 @@ def test_the_host_does_not_wait_for_each_member(society):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+def test_the_host_does_not_wait_in_a_training_step():
+    def guard(trainer, module, batch, number):
+        torch.cuda.set_sync_debug_mode("error" if 2 <= number < 6 else "default")
+
+    data = load_data(DataSettings(name="digits", batch_size=128, shift=1, flip=True, cutout=2))
+    net = build_network({"name": "fast", "widths": [8], "outputs": 10, "shape": data.shape})
+    fitting = trainer(LambdaCallback(on_train_batch_start=guard), accelerator=DEVICE, max_epochs=1)
+    try:
+        fitting.fit(Chart(net, data.classes, recipe=Recipe("muon")), datamodule=data)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert fitting.global_step == 8
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

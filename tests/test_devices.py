@@ -4,14 +4,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 from torch.overrides import _pop_mode_temporarily
 from torch.utils.data import DataLoader, TensorDataset
 
-from logifold import Glued, Harvest, LogifoldModule, Refined, Society
+from logifold import Chart, Glued, Harvest, LogifoldError, LogifoldModule, Refined, Society
+from logifold.data.load import load_data
+from logifold.data.settings import DataSettings
 from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
+from logifold.models import build_network
 from logifold.report.evaluation import Evaluation, Panel
+from logifold.training.recipe import Recipe
 from logifold.voting.order.rule import Order
 from tests.deploy.helpers import HALVES, THIN, all_outputs, images, pool, society_with_networks
 from tests.devices import OtherDevice, on
@@ -143,3 +148,26 @@ def test_export_and_the_runner_take_inputs_from_the_device(society, tmp_path, mo
     with OtherDevice() as device:
         answers = committee(INPUTS.to(device).requires_grad_())
     assert answers["names"] == LogifoldModule(society, committee="fast")(INPUTS).names
+
+
+def test_training_gathers_its_batches_on_the_device_and_never_waits_for_it(tmp_path):
+    data, waits = load_data(DataSettings(name="digits", batch_size=128, shift=1, flip=True, cutout=2)), []
+    net = build_network({"name": "fast", "widths": [8], "outputs": 10, "shape": data.shape})
+    society, module = Society(tmp_path, data.classes), Chart(net, data.classes, recipe=Recipe("muon"))
+    counter = LambdaCallback(on_train_batch_start=lambda *_: waits.append(mode.waits))
+    with (mode := OtherDevice("mps")) as device:
+        fitting = trainer(Harvest(society, "run", views=["shift"]), counter, max_epochs=1, **on(device))
+        fitting.fit(module, datamodule=data)
+        assert next(iter(fitting.train_dataloader))[0].device == device
+        assert data.train.images.is_cpu and next(iter(data.train_dataloader()))[0].is_cpu
+    assert waits[0] < waits[1] == waits[-1] and len(waits) == 8
+    torch.testing.assert_close(all_outputs(society, data.val.images / 255), dict(society.evidence().logits))
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_steps": 4}, {"val_check_interval": 4}])
+def test_a_wrong_label_on_the_device_is_refused_before_anything_joins(tmp_path, limits):
+    (inputs, labels), society = blobs(96, 0).tensors, Society(tmp_path, CLASSES)
+    train = DataLoader(TensorDataset(inputs, labels.index_fill(0, torch.tensor(40), 77)), 16)
+    with OtherDevice("mps") as device, pytest.raises(LogifoldError, match="label 77"):
+        trainer(Harvest(society, "run"), **on(device), **limits).fit(chart(), train, loader(121, 1))
+    assert not society.members

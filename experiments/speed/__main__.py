@@ -21,6 +21,7 @@ BENCHMARKS = (
     "checks",
     "deciding",
     "tables",
+    "gpu",
 )
 
 

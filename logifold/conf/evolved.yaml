@@ -12,6 +12,11 @@ profiles:
     grow:
       - {operation: committee, name: base, members: [general, animals]}
       - {operation: evolve, name: evolve, minutes: 30, training: {shift: 2}}
+  long:
+    base: bases/strong.yaml
+    grow:
+      - {operation: committee, name: base, members: [strong]}
+      - {operation: evolve, name: evolve, minutes: 6}
   smoke:
     charts:
       general: {}

@@ -27,6 +27,21 @@ profiles:
       - {operation: committee, name: alone, members: [general]}
       - {operation: committee, name: specialized, members: [general, specialist]}
       - {operation: committee, name: migrated, members: [general, migrant-1, migrant]}
+  long:
+    base: bases/strong.yaml
+    grow:
+      - operation: migrate
+        name: migrant
+        parent: strong
+        times: 2
+        epochs: 1
+        keep: last
+        recipe: &faint {<<: *gentle, lr: 0.0005, muon_lr: 0.005, label_smoothing: 0.2}
+        training: {rows: 8000}
+      - {operation: specialize, name: specialist, parent: strong, frozen: false, epochs: 1, keep: last, recipe: *faint, training: {rows: 16000}}
+      - {operation: committee, name: alone, members: [strong]}
+      - {operation: committee, name: specialized, members: [strong, specialist]}
+      - {operation: committee, name: migrated, members: [strong, migrant-1, migrant]}
   smoke:
     charts:
       general: {}

@@ -13,7 +13,7 @@ profiles:
       - {operation: filter, name: filter-2, parent: resnet20-v2, targets: [unclassified], epochs: 200}
       - {operation: filter, name: filter-3, parent: resnet56-v1, targets: [unclassified], epochs: 200}
       - {operation: filter, name: filter-4, parent: resnet56-v2, targets: [unclassified], epochs: 200}
-  cpu:
+  cpu: &cpu
     include: [evolved]
     grow:
       - {operation: committee, name: classic, members: [evolved]}
@@ -26,6 +26,7 @@ profiles:
         epochs: 3
         keep: last
         recipe: {optimizer: muon, lr: 0.01, muon_lr: 0.04, momentum: 0.7, weight_decay: 0}
+  long: *cpu
   smoke:
     data:
       parts: [{name: cifar10}, {name: cifar100, collapse: unclassified, val: 0.2, max_train: 30, max_val: 10, max_test: 10}]

@@ -19,7 +19,8 @@ profiles:
       clothes-2: {targets: *clothes, network: {name: resnet_v2, depth: 20}, keep: 1}
       clothes-3: {targets: *clothes, network: {name: resnet_v1, depth: 56}, keep: 1}
       clothes-4: {targets: *clothes, network: {name: resnet_v2, depth: 56}, keep: 1}
-  cpu:
+  cpu: &cpu
     charts:
       digits: {keep: {every: 3}}
       clothes: {keep: {every: 5}}
+  long: *cpu

@@ -5,7 +5,8 @@ charts:
 profiles:
   paper:
     data: {max_val: 10000}
-  cpu:
+  cpu: &cpu
     data: {max_val: 10000}
     charts:
       single: {network: {widths: [16, 48], pools: [2, 2], components: 8}, epochs: 1}
+  long: *cpu

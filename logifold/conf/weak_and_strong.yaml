@@ -11,7 +11,7 @@ profiles:
   paper:
     charts:
       resnet20-v1: {keep: 1}
-  cpu:
+  cpu: &cpu
     charts:
       simple-1: &brief {epochs: 1, recipe: {label_smoothing: 0}}
       simple-2: *brief
@@ -23,6 +23,7 @@ profiles:
         network: {widths: [64, 128], depths: [2, 3], pools: [2, 2], mirror: true}
         epochs: 6
         keep: {every: 6}
+  long: *cpu
   smoke:
     charts:
       strong: {}

@@ -1,6 +1,7 @@
 """Labelled images in memory as uint8, and the data module that serves them a batch at a time."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from logifold.data.augment import augment
 from logifold.data.settings import check_least
 from logifold.errors import LogifoldError
+
+#: Training images up to this size stay on an accelerator for the whole fit.
+RESIDENT_BYTES = 2**31
 
 
 class Images(Dataset[tuple[Tensor, Tensor]]):
@@ -36,6 +40,7 @@ class Images(Dataset[tuple[Tensor, Tensor]]):
         self.labels = labels.long()
         self.classes = list(classes)
         self.sample_ids = list(sample_ids)
+        self._resident: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -45,18 +50,28 @@ class Images(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitems__(self, rows: Sequence[int]) -> "_Batch":
         positions = torch.as_tensor(rows, dtype=torch.int64)
-        return _Batch(self._take(positions).float().div_(255), self.labels[positions])
+        images = self.images if self._resident is None else self._resident
+        return _Batch(_take(images, positions).float().div_(255), self.labels[positions])
 
     def select(self, rows: Tensor | Sequence[int]) -> "Images":
         """The images at some positions, which may repeat, or under a (rows,) mask."""
         positions = torch.as_tensor(rows).cpu()
         positions = torch.arange(len(self))[positions if positions.dtype == torch.bool else positions.long()]
         ids = [self.sample_ids[row] for row in positions.tolist()]
-        return Images(self._take(positions), self.labels[positions], self.classes, ids)
+        return Images(_take(self.images, positions), self.labels[positions], self.classes, ids)
 
-    def _take(self, positions: Tensor) -> Tensor:
-        # Seen in the order of memory, each image is one block to copy.
-        return self.images.permute(0, 2, 3, 1).index_select(0, positions).permute(0, 3, 1, 2)
+    def _served_from(self, device: torch.device) -> "Images":
+        """The same rows, whose batches are gathered on the device if there is room."""
+        if device.type == "cpu" or self.images.nbytes > RESIDENT_BYTES:
+            return self
+        (twin := copy(self))._resident = self.images.to(device)
+        return twin
+
+
+def _take(images: Tensor, positions: Tensor) -> Tensor:
+    # Seen in the order of memory, each image is one block to copy.
+    positions = positions.to(images.device, non_blocking=True)
+    return images.permute(0, 2, 3, 1).index_select(0, positions).permute(0, 3, 1, 2)
 
 
 class _Batch(Sequence[Any]):
@@ -125,7 +140,10 @@ class ImageData(LightningDataModule):
             raise LogifoldError("There is no image to train on. Select at least one row.")
         ranks = 1 if self.trainer is None else self.trainer.world_size
         rows = min(self.batch_size, -(-len(self.train) // ranks))
-        return DataLoader(self.train, batch_size=rows, shuffle=True, drop_last=True, collate_fn=_collate)
+        train = self.train
+        if self.trainer is not None and self.trainer.training:
+            train = train._served_from(self.trainer.strategy.root_device)
+        return DataLoader(train, batch_size=rows, shuffle=True, drop_last=True, collate_fn=_collate)
 
     def val_dataloader(self) -> DataLoader[Any]:
         return DataLoader(self.val, batch_size=self.batch_size, collate_fn=_collate)

@@ -1,4 +1,5 @@
 from .engine.training import Training as Training
+from .operations.cleaning import clean as clean
 from .operations.deriving import add_views as add_views
 from .operations.deriving import average as average
 from .operations.distillation import distill as distill

@@ -96,7 +96,13 @@ def _integer(cell: str) -> int | None:
     return TRUTH_VALUES.get(cell.lower())
 
 
-def _positions(cells: list[str], classes: Sequence[ClassName], file: File, may_be_names: bool) -> Tensor:
+def _positions(
+    cells: list[str],
+    classes: Sequence[ClassName],
+    file: File,
+    may_be_names: bool,
+    lines: Sequence[int] | None = None,
+) -> Tensor:
     distinct = dict.fromkeys(cells)
     names = {str(name): position for position, name in enumerate(classes)}
     plain = {_plain(name): position for name, position in names.items()}
@@ -114,8 +120,10 @@ def _positions(cells: list[str], classes: Sequence[ClassName], file: File, may_b
     readings.append({cell: integers.get(_integer(cell)) for cell in distinct})
     best = min(readings, key=lambda reading: sum(position is None for position in reading.values()))
     if unknown := [cell for cell, position in best.items() if position is None]:
+        row = cells.index(unknown[0])
+        place = f"line {lines[row]}" if lines else f"row {row}"
         raise file.refusal(
-            f"row {cells.index(unknown[0])} has an unknown class: {listing(c[:40] for c in unknown)}. "
+            f"{place} has an unknown class: {listing(c[:40] for c in unknown)}. "
             f"The classes are {listing(classes)}. {remedy}"
             + (
                 "; and remove any title or notes, or set `header` or `separator`."
@@ -191,7 +199,7 @@ def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Row
                 "Save a column for every class, or call this one `label`, or set `header: false`."
             )
         is_text = table.columns[chosen[0]].dtype.kind not in "iuf"
-        labels = _positions(table.text(chosen[0]), classes, file, may_be_names=is_text)
+        labels = _positions(table.text(chosen[0]), classes, file, may_be_names=is_text, lines=table.lines)
     else:
         order = _one_hot_classes(table, chosen, names)
         labels = order[_hot_columns(np.stack([table.numbers(column) for column in chosen], axis=1), file)]

@@ -28,7 +28,7 @@ from logifold.training.module import LogifoldModule
 from logifold.training.wandb.artifacts import log_society
 
 #: What an included config takes from the run that includes it, besides the data's root and held-out rows.
-_PASSED_ON = ("profile", "share", "seed", "trainer", "logger", "wandb")
+_PASSED_ON = ("profile", "share", "seed", "compile", "trainer", "logger", "wandb")
 
 
 @dataclass

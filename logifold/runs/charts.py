@@ -105,6 +105,8 @@ def train_chart(
     rows = rows[torch.randperm(len(rows))[: plan.training.rows]]
     data = plan.training.batching(data).replace(train=data.train.select(rows))
     prime_network(chart.net, data.train.images[:5000] / 255)
+    if settings.compile:
+        chart.net.compile()
 
     lineage = Lineage(
         "harvest", settings={"recipe": asdict(plan.recipe), "rows": len(rows), "seed": settings.seed}

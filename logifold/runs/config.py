@@ -121,7 +121,7 @@ class RunSettings(TrainerSettings):
 
     #: The folder of the society, the resolved config and the results.
     out: str = "runs/CONFIG"
-    #: One of the config's `profiles`. The paper's experiments have paper, cpu and smoke.
+    #: One of the config's `profiles`. The paper's experiments have paper, long, cpu and smoke.
     profile: str | None = None
     #: Copy a chart, in place of training it, if a run in a folder beside `out` has trained the very same.
     share: bool = False
@@ -138,6 +138,8 @@ class RunSettings(TrainerSettings):
     average: bool = False
     #: Add views of each chart's best networks: mirror, shift or both.
     views: list[str] = field(default_factory=list)
+    #: Train the charts under torch.compile. They are stored and run as plain networks all the same.
+    compile: bool = False
     #: Hold nothing out: train each chart on this many folds of the training and validation rows together.
     folds: int | None = None
     #: Steps taken in order once the charts are trained, each an `operation` with its settings.

@@ -26,6 +26,9 @@ from logifold.voting.targets import (
     resolve_targets,
 )
 
+#: On an accelerator, the training labels of so many steps are checked together.
+_STEPS_BETWEEN_CHECKS = 64
+
 
 class Chart(LightningModule):
     """Trains a network on the inputs in its flat target, relabelled by target, and answers on all.
@@ -68,6 +71,7 @@ class Chart(LightningModule):
         self.class_weight = torch.tensor(weights)
         self._loss, self._accuracy = MeanMetric("ignore"), MeanMetric("ignore")
         self._readers: dict[str, LabelReader] = {}
+        self._unchecked: list[Tensor] = []
         self._rows_left = float("inf")
 
     @property
@@ -88,7 +92,7 @@ class Chart(LightningModule):
         return logits
 
     def setup(self, stage: str) -> None:
-        self._readers = {}
+        self._readers, self._unchecked = {}, []
 
     def configure_optimizers(self) -> Any:
         endless = self.trainer.max_epochs == -1 and self.trainer.max_steps == -1
@@ -97,7 +101,7 @@ class Chart(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         inputs, labels = labelled(batch, self.unpack)
-        labels = self._positions(labels, "train", self.trainer.train_dataloader)
+        labels = self._training_positions(labels, batch_idx)
         if self._partial:
             # Dropped before the forward pass, so that they leave no trace in BatchNorm's statistics either.
             inside = (self.owner[labels] >= 0).nonzero().squeeze(1)
@@ -115,8 +119,32 @@ class Chart(LightningModule):
             losses = self._losses(self._training_logits(inputs, self.owner[labels]), self.owner[labels])
         weights = self.class_weight[labels]
         loss = (losses * weights).sum() / weights.sum().clamp(min=1e-12)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(labels))
+        return self._logged(loss, len(labels))
+
+    def _logged(self, loss: Tensor, n_rows: int) -> Tensor:
+        # Lightning reads a value for the bar after every step, which would make the host wait for a GPU.
+        self.log("train/loss", loss, prog_bar=loss.is_cpu, batch_size=n_rows)
         return loss
+
+    def _training_positions(self, labels: Any, batch_idx: int) -> Tensor:
+        away = isinstance(labels, Tensor) and not labels.is_cpu and labels.ndim == 1
+        if away and "train" in self._readers:
+            self._unchecked.append(labels.clone())
+            if batch_idx % _STEPS_BETWEEN_CHECKS == 0 or self.trainer.is_last_batch:
+                self._check_labels()
+            return self._readers["train"].unchecked(labels)
+        return self._positions(labels, "train", self.trainer.train_dataloader)
+
+    def _check_labels(self) -> None:
+        if self._unchecked:
+            self._readers["train"](torch.cat(self._unchecked))
+            self._unchecked = []
+
+    def on_train_end(self) -> None:
+        self._check_labels()
+
+    def on_validation_start(self) -> None:
+        self._check_labels()
 
     def _training_logits(self, inputs: Any, truth: Tensor) -> Tensor:
         """A subclass may train on other inputs than the batch's, given their (rows,) targets."""

@@ -57,16 +57,23 @@ class LabelReader:
             labels = labels[:, 0]
         if labels.ndim != 1:
             raise LogifoldError(f"Labels must give one class per row, but are shaped {tuple(labels.shape)}.")
-        if self.integers.device != labels.device:
-            self.integers, self.positions = self.integers.to(labels.device), self.positions.to(labels.device)
-        found = torch.searchsorted(self.integers, labels.long().contiguous()).clamp_(
-            max=len(self.integers) - 1
-        )
+        found = self._find(labels)
         if (unknown := self.integers[found] != labels).any():
             values = labels[unknown].unique().tolist()
             own = dict(enumerate(self.own or []))
             self._refuse([own.get(value, value) for value in values])
         return self.positions[found]
+
+    def unchecked(self, labels: Tensor) -> Tensor:
+        """The positions of (rows,) integer labels, without the check for which a GPU would be waited for."""
+        found = self._find(labels)
+        return self.positions[found]
+
+    def _find(self, labels: Tensor) -> Tensor:
+        if self.integers.device != labels.device:
+            self.integers, self.positions = self.integers.to(labels.device), self.positions.to(labels.device)
+        found = torch.searchsorted(self.integers, labels.long().contiguous())
+        return found.clamp_(max=len(self.integers) - 1)
 
     def _one_hot(self, rows: Tensor) -> Tensor:
         width = len(self.own or self.classes)

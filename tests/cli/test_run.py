@@ -127,11 +127,11 @@ def test_shipped_configs_are_valid(name):
 
 def test_help_needs_no_torch():
     script = """
-import pkgutil, sys
-from logifold.cli import commands, main
+import sys
+from logifold.cli import command_modules, main
 assert main(["--help"]) == 0
-for command in pkgutil.iter_modules(commands.__path__):
-    assert main([command.name, "--help"]) == 0
+for command in command_modules():
+    assert main([command, "--help"]) == 0
 assert "torch" not in sys.modules
 """
     assert "data.batch_size=128" in python("-c", script).stdout

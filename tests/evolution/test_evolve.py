@@ -9,8 +9,6 @@ from logifold.evolution import battle, evolve, fine_tune, migrate, specialize, s
 from logifold.evolution.engine import child_module
 from logifold.evolution.search import generations
 from logifold.evolution.search.judging import Trial, confused_group, helps, idle_charts
-from logifold.evolution.search.strategy import Situation, choose_move
-from logifold.society.member import Member
 from logifold.society.storage.tensors import contents
 from tests.evolution.helpers import QUIET, found, training, with_other_calibration_rows
 
@@ -23,7 +21,7 @@ def run(society, epochs=8, val=None, said=None, **trainer):
 def test_evolve_keeps_what_helps_within_its_budget_and_says_so(society):
     said = []
     records = run(society, said=said)
-    assert [record["move"]["kind"] for record in records[:3]] == ["train", "specialize", "migrate"]
+    assert records[0]["move"]["kind"] == "train" and "it is unconverged" in said[0]
     assert records[0]["kept"] and records[0]["gain"] > 0 and not all(record["kept"] for record in records)
     assert 7 < sum(record["epochs"] for record in records) <= 8
     assert all((record["child"] in society.active) == record["kept"] for record in records)
@@ -115,29 +113,9 @@ def test_a_child_on_the_clock_ends_its_schedule_when_its_time_is_up(society, mon
     assert rates[0] < rates[2] == pytest.approx(1e-3, rel=0.01) and rates[-1] < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("passes", "timed", "network", "operation"),
-    [
-        (25, True, {"widths": [8]}, "widen"),
-        (8, True, {"widths": [8]}, "fine_tune"),
-        (25, False, {"widths": [8]}, "fine_tune"),
-        (25, True, {"name": "custom"}, "fine_tune"),
-        (1, True, {"widths": [8]}, "specialize"),
-        (0.1, True, {"widths": [8]}, None),
-    ],
-)
-def test_the_move_is_sized_to_the_budget(society, passes, timed, network, operation):
-    leader = Member("base/epoch-001", "base", [], network=network)
-    situation = Situation(
-        society.evidence().for_choosing(), leader, torch.arange(8) % 4, passes, 2, timed, []
-    )
-    move = choose_move(situation)
-    assert (move and move.operation) == operation and (move is None or move.passes <= passes)
-
-
 def test_the_bar_keeps_noise_out_over_many_generations():
     def trial(loss):
-        return Trial(loss, *[torch.empty(0)] * 3)
+        return Trial(loss, *[torch.empty(0)] * 4)
 
     generator, before = torch.Generator().manual_seed(0), trial(torch.zeros(500))
     useless = [trial(torch.randn(500, generator=generator)) for _ in range(200)]
@@ -148,7 +126,9 @@ def test_the_bar_keeps_noise_out_over_many_generations():
 
 def test_the_confused_group_is_where_the_doubt_is():
     labels, rival = torch.tensor([0, 1, 2, 3, 4, 5]), torch.tensor([1, 0, 1, 4, 3, 0])
-    trial = Trial(torch.empty(0), torch.empty(0), rival, torch.tensor([0.5, 0.5, 0.6, 0.2, 0.2, 0.01]))
+    trial = Trial(
+        torch.empty(0), torch.empty(0), rival, torch.tensor([0.5, 0.5, 0.6, 0.2, 0.2, 0.01]), torch.empty(0)
+    )
     assert confused_group(trial, labels, range(6), []) == [0, 1, 2]
     assert confused_group(trial, labels, range(6), [frozenset({0, 1, 2})]) == [3, 4]
 

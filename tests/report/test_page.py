@@ -87,7 +87,7 @@ def test_every_view_is_drawn_and_names_stay_text(visit, tmp_path):
     for name in ODD:
         evaluation.society.add(name, evidence.logits[name], kind="logits", val=evidence.labels)
     tab = visit(evaluation.html())
-    assert drawn(tab) == set(evaluation.views()) and len(drawn(tab)) == 12
+    assert drawn(tab) == set(evaluation.views()) and len(drawn(tab)) == 14
     assert tab.locator("script, img:not(.input), i:not(.key)").count() == 0
     assert tab.locator("img.input").count() == 12
     for view in ("contributions", "lineage"):

@@ -6,6 +6,7 @@ import pytest
 from experiments.paper.__main__ import main as collect
 from experiments.paper.figures import PAPER, RESULTS
 from experiments.paper.table import tables
+from experiments.speed.__main__ import main as benchmark
 from logifold import Society
 from logifold.cli import main
 from logifold.cli.commands.run import Settings
@@ -64,7 +65,29 @@ def test_the_docs_hold_the_tables_of_the_committed_reports():
 @pytest.mark.parametrize("name", PAPER)
 def test_a_committed_report_is_that_of_the_shipped_config(name):
     recorded = json.loads((RESULTS / name / "report.json").read_text("utf-8"))["config"]
-    shipped = read_run(Settings, name, ["profile=cpu"])
+    shipped = read_run(Settings, name, [f"profile={recorded['profile']}"])
     again = read_settings(Settings, [], {key: recorded[key] for key in TRAINING})
     for key in TRAINING:
         assert getattr(again, key) == getattr(shipped, key)
+
+
+@pytest.mark.parametrize("name", sorted(set(PAPER) - {"evolved", "migration"}))
+def test_the_long_profile_changes_only_the_strong_chart(name):
+    long, cpu = (read_run(Settings, name, [f"profile={profile}"]) for profile in ("long", "cpu"))
+    assert all(getattr(long, key) == getattr(cpu, key) for key in (*TRAINING, "data"))
+
+
+@pytest.mark.long
+def test_the_demo_unites_its_sites(tmp_path):
+    assert main(["run", "demo", f"out={tmp_path}", QUIET]) == 0
+    accuracy = json.loads((tmp_path / "report.json").read_text())["accuracy"]
+    assert accuracy["glued"] > max(0.93, accuracy["average"] + 0.05, 2 * accuracy["best_chart"])
+
+
+@pytest.mark.long
+def test_the_gpu_benchmark_runs_compiled_on_any_device(workplace):
+    small = ["data.name=digits", "data.val=0.2", "data.batch_size=64", "data.shift=1", "data.flip=false"]
+    small += ["data.cutout=0", "network.widths=[16]", "network.depths=[2]", "network.pools=[2]", "epochs=8"]
+    benchmark(["gpu", *small, "compile=true", "--out", "gpu.json"])
+    figures = json.loads(Path("gpu.json").read_text())
+    assert figures["society"]["glued"] > 0.8 and figures["epoch_over_plain_loop"]["median"] > 0

@@ -16,7 +16,7 @@ def test_every_shipped_file_is_checked_under_every_profile(workplace, monkeypatc
     read = set()
     monkeypatch.setattr(profiles, "read_config", lambda name: read.add(name) or read_config(name))
     for name in shipped_configs():
-        for profile in ("paper", "cpu", "smoke") if name in PAPER else [None]:
+        for profile in ("paper", "long", "cpu", "smoke") if name in PAPER else [None]:
             overrides = ["data.val=0.2", *([f"profile={profile}"] if profile else [])]
             run = Run.checked(name, read_run(Settings, name, overrides))
             assert any(each.plans for each in (run, *run.included.values()))

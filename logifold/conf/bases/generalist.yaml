@@ -6,6 +6,7 @@ profiles:
   paper:
     charts:
       generalist: {keep: 1}
-  cpu:
+  cpu: &cpu
     charts:
       generalist: {network: {widths: [32, 64], pools: [2, 2]}}
+  long: *cpu

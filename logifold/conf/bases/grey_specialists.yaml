@@ -9,7 +9,7 @@ profiles:
     charts:
       digits: {keep: 1}
       clothes: {keep: 1}
-  cpu:
+  cpu: &cpu
     charts:
       digits:
         network: {widths: [32, 64], pools: [2, 2], components: 8}
@@ -20,3 +20,4 @@ profiles:
         epochs: 5
         recipe: {muon_lr: 0.1}
         training: {flip: true}
+  long: *cpu

@@ -5,6 +5,7 @@ data:
 profiles:
   paper:
     data: {max_train: 40000, max_val: 3333}
-  cpu:
+  cpu: &cpu
     # A mirrored digit is another digit or none, so each chart chooses its own augmentation.
     data: {max_train: 40000, max_val: 3333, shift: 0, flip: false}
+  long: *cpu

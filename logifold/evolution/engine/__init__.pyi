@@ -9,4 +9,6 @@ from .heads import with_head as with_head
 from .parents import Child as Child
 from .parents import choose_parent as choose_parent
 from .parents import inherited_recipe as inherited_recipe
+from .teacher import Teacher as Teacher
+from .teacher import believed as believed
 from .training import Training as Training

@@ -78,8 +78,7 @@ class ChildModule(Chart):
         # Batch norm cannot train on one row.
         with evaluating(self.net.modules() if len(wanted) == 1 else ()):
             loss = functional.cross_entropy(self(inputs).float(), wanted)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(wanted))
-        return loss
+        return self._logged(loss, len(wanted))
 
     def _training_logits(self, inputs: Any, truth: Tensor) -> Tensor:
         if self.adversarial:

@@ -41,10 +41,6 @@ def distill(
     """
     import torch
 
-    from logifold.society.inference.chunk import Chunk
-    from logifold.society.inference.loading import Networks
-    from logifold.voting.glued.rule import Glued
-
     source = engine.choose_parent(society, parent, training.metric)
     options: dict[str, Any] = {"epochs": 10, "recipe": engine.inherited_recipe(society, source), "head": head}
     options["teachers"] = None if members is None else list(members)
@@ -53,25 +49,14 @@ def distill(
     )
     if job.done:
         return job.done
-    networks, everyone = Networks(society, training.build), society.members
-    # Without the calibration rows, which must shape no member.
-    rule = Glued().fit(society.evidence(networks.runnable(society.select(members))).for_choosing())
-    voters = {name: everyone[name] for name in rule.voters}
+    teacher = engine.Teacher(society, training, members)
 
     def teach(module: Any) -> None:
-        def teacher(inputs: Any) -> torch.Tensor:
-            networks.to(module.device)
-            chunk = Chunk(networks, voters, {}, [inputs], keep=True)
-            vote = chunk.answer(
-                lambda ask: rule.to(module.device).vote_lazily(ask, chunk.n_rows), module.device
-            )
-            return vote.probabilities
-
-        module.teacher = teacher
+        module.teacher = teacher.on(module)
 
     with job.seeded():
         child, complete = engine.Child.of(society, source, training), [[name] for name in society.classes]
         if source.targets != complete:
             child = engine.with_head(child, training, complete, head)[0]
-        parents = [source, *(member for member in voters.values() if member.name != source.name)]
+        parents = [source, *(member for member in teacher.voters.values() if member.name != source.name)]
         return job.train(child, parents, torch.arange(len(training.rows)), adjust=teach)

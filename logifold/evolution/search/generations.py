@@ -5,26 +5,26 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from statistics import median
 from typing import Any
-
-import torch
-from lightning.pytorch.callbacks import LambdaCallback
 
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.engine.child_training import DivergedError
-from logifold.evolution.engine.parents import Child, choose_parent, founder, inherited_recipe
+from logifold.evolution.engine.parents import choose_parent, founder, inherited_recipe
 from logifold.evolution.engine.training import Training
 from logifold.evolution.operations.evolving import check_budget
 from logifold.evolution.registry import all_operations
 from logifold.evolution.search.judging import Trial, has_cover, helps, idle_charts
-from logifold.evolution.search.strategy import Move, Situation, choose_move
+from logifold.evolution.search.probing import seconds_per_pass, takes_images, training_error
+from logifold.evolution.search.situation import Situation
+from logifold.evolution.search.strategy import Move, choose_move
 from logifold.files import fingerprint, now
 from logifold.society.member import Member, check_name
 from logifold.society.society import Society
+from logifold.voting.baselines import overall_score
+from logifold.voting.deciding.goal import Goal
+from logifold.voting.deciding.metrics import check_metric
+from logifold.voting.evidence import Evidence
 
-#: Steps that are timed to learn a network's pace.
-_PROBE_STEPS = 6
 #: What answering a validation row costs, as a share of training on one. Mirroring networks come near it.
 _ANSWERING = 0.7
 
@@ -71,6 +71,7 @@ class _Evolution:
         self.budget: float = (epochs or 0) if minutes is None else 60 * minutes
         self.labels = training.read_labels(society)
         self._pace: dict[str, float] = {}
+        self._error: dict[str, float] = {}
 
     @property
     def journal(self) -> dict[str, Any]:
@@ -89,18 +90,39 @@ class _Evolution:
         if journal["plan"] or journal["finished"] == [self.unit, self.budget]:
             return journal["plan"]
         leader = agree(lambda: choose_parent(self.society, None, self.training.metric))
-        pace = self._seconds_per_pass(leader) if self.timed else 1.0
-        return agree(lambda: self._new_plan(leader, pace))
+        probed = self.society, leader, self.training, self.labels
+        if self.timed and (network := fingerprint(leader.network)) not in self._pace:
+            self._pace[network] = seconds_per_pass(*probed)
+        if leader.name not in self._error:
+            self._error[leader.name] = training_error(*probed)
+        return agree(lambda: self._new_plan(leader, self._pace[network] if self.timed else 1.0))
+
+    def _parents(self, leader: Member, evidence: Evidence) -> list[Member]:
+        """The leader, and then the best active member with weights of each other training."""
+        members, goal, best = self.society.members, Goal(check_metric(self.training.metric)), {}
+        ranked = sorted(evidence.atlas.charts, key=lambda name: -overall_score(evidence, name, goal))
+        for member in (leader, *(members[name] for name in ranked)):
+            if member is leader or (member.weights is not None and member.lineage.operation != "view"):
+                best.setdefault(member.run_id or member.name, member)
+        return list(best.values())
 
     def _new_plan(self, leader: Member, pace: float) -> dict[str, Any] | None:
         journal, evidence = self.journal, self.society.evidence().for_choosing()
         passes = (self.budget - journal[self.unit]) / pace
+        answering = _ANSWERING * len(self.training.val_loader.dataset) / len(self.labels)
         if self.timed:
-            answering = _ANSWERING * len(self.training.val_loader.dataset) / len(self.labels)
             passes -= (time.monotonic() - self._clock) / pace + answering
-        length = founder(self.society, leader).lineage.cost.get("epochs") or math.inf
         situation = Situation(
-            evidence, leader, self.labels, passes, length, self.timed, journal["generations"]
+            evidence,
+            self._parents(leader, evidence),
+            self.labels,
+            passes=passes,
+            recipe_epochs=founder(self.society, leader).lineage.cost.get("epochs") or math.inf,
+            timed=self.timed,
+            history=journal["generations"],
+            training_error=self._error[leader.name],
+            answering=answering,
+            images=takes_images(self.training),
         )
         if passes <= 0 or (move := choose_move(situation)) is None:
             self._write(finished=[self.unit, self.budget])
@@ -112,38 +134,46 @@ class _Evolution:
                 f"The society already has a member named {child!r}. Give evolve another `name`."
             )
         plan = {"number": number, "child": child, "move": asdict(move), "among": list(evidence.atlas.charts)}
+        plan["newest"] = max(member.number for member in self.society.members.values())
         plan["limit"] = move.passes * pace if self.timed else None
         self._write(plan=plan)
         return plan
 
-    def carry_out(self, plan: dict[str, Any]) -> Member | None:
-        """The plan's child, or ``None`` if its training diverged."""
+    def carry_out(self, plan: dict[str, Any]) -> list[Member]:
+        """The plan's child or views. There is none if its training diverged."""
         move, members = Move(**plan["move"]), self.society.members
         if plan["child"] in members or move.parent not in members:
-            return members.get(plan["child"])
+            return [members[plan["child"]]] if plan["child"] in members else []
         recipe = self.training.recipe_over(inherited_recipe(self.society, members[move.parent]))
         recipe = replace(recipe, lr=recipe.lr * move.rate, muon_lr=recipe.muon_lr * move.rate)
         # Taking the last epoch spares the validation passes, and leaves those rows one choice fewer to fit.
         epochs = min(move.epochs, self.training.epochs or move.epochs)
         training = self.training.changed(recipe=recipe, epochs=epochs, keep="last", time_limit=plan["limit"])
         try:
-            return all_operations()[move.operation](
+            made = all_operations()[move.operation](
                 self.society, training, parent=move.parent, name=plan["child"], **move.options
             )
         except DivergedError:
-            return None
+            return []
+        # A view that the society had already is not this generation's to deactivate.
+        return [made] if isinstance(made, Member) else [v for v in made if v.number > plan["newest"]]
 
-    def conclude(self, plan: dict[str, Any], child: Member | None, say: Callable[[str], object]) -> None:
+    def conclude(self, plan: dict[str, Any], children: list[Member], say: Callable[[str], object]) -> None:
         """Keep or deactivate the child, prune, and close the generation. Doing it twice changes nothing."""
         journal, move, members = self.journal, Move(**plan["move"]), self.society.members
         record: dict[str, Any] = {key: plan[key] for key in ("number", "child", "move")}
         record |= {"kept": False, "gain": 0.0, "accuracy": None, "pruned": []}
-        if child is None:
-            outcome, seconds, epochs = "It gave no usable child.", 0.0, float(move.epochs)
+        seconds, epochs = 0.0, float(move.epochs or move.passes)
+        if not children:
+            outcome = "It gave no usable child."
         else:
-            outcome = self._judge(record, [name for name in plan["among"] if name in members], child)
-            seconds, epochs = child.lineage.cost["seconds"], child.lineage.cost["epochs"]
-            epochs *= child.lineage.settings["rows"] / len(self.labels)
+            record["child"] = children[0].name
+            among = [name for name in plan["among"] if name in members]
+            outcome = self._judge(record, among, [child.name for child in children])
+        if children and move.epochs:
+            lineage = children[0].lineage
+            seconds = lineage.cost["seconds"]
+            epochs = lineage.cost["epochs"] * lineage.settings["rows"] / len(self.labels)
         # After an interruption, the child's own clock knows of time that this process never saw.
         cost = {"seconds": max(time.monotonic() - self._clock, seconds), "epochs": epochs}
         factor = f" by {move.options['factor']}" if "factor" in move.options else ""
@@ -158,8 +188,8 @@ class _Evolution:
         self._clock = time.monotonic()
         say(text)
 
-    def _judge(self, record: dict[str, Any], among: list[str], child: Member) -> str:
-        evidence = self.society.evidence([*among, child.name]).for_choosing()
+    def _judge(self, record: dict[str, Any], among: list[str], children: list[str]) -> str:
+        evidence = self.society.evidence([*among, *children]).for_choosing()
         if not has_cover(evidence, among):
             record["kept"], outcome = True, "It is kept, since it knows classes that no other chart does."
         else:
@@ -176,23 +206,8 @@ class _Evolution:
                 f"{losses[0]:.4f} -> {losses[1]:.4f}: {'kept' if record['kept'] else 'not kept'}."
             )
         if record["kept"]:
-            record["pruned"] = idle_charts(evidence, [child.name, record["move"]["parent"]])
-        self.society.set_active(record["pruned"] if record["kept"] else [child.name], False)
+            record["pruned"] = idle_charts(
+                evidence, [record["move"]["parent"], *children[: len(children) == 1]]
+            )
+        self.society.set_active(record["pruned"] if record["kept"] else children, False)
         return outcome + (f" Deactivated {listing(record['pruned'], 4)}." if record["pruned"] else "")
-
-    def _seconds_per_pass(self, member: Member) -> float:
-        """Time a few training steps of a copy of the member, once for each network."""
-        if (key := fingerprint(member.network)) not in self._pace:
-            training, stamps = self.training, list[float]()
-            stamp = LambdaCallback(on_train_batch_end=lambda *_: stamps.append(time.monotonic()))
-            child = Child.of(self.society, member, training)
-            module = child.module(training, training.recipe_over(inherited_recipe(self.society, member)))
-            # Rows of the flat target only, so that a partial chart is timed on whole batches.
-            rows = (module.owner[self.labels] >= 0).nonzero().squeeze(1)
-            trainer = training.make_trainer(max_epochs=-1, max_steps=_PROBE_STEPS, callbacks=[stamp])
-            with torch.random.fork_rng(devices=[]):
-                module.train().fit(trainer, training.loader(rows, shuffle=True))
-            steps = torch.tensor(stamps, dtype=torch.float64).diff().tolist()
-            size = training.batching(len(rows), shuffle=True)["batch_size"] * trainer.world_size
-            self._pace[key] = median(steps) * max(1, len(self.labels) / size)
-        return self._pace[key]

@@ -32,12 +32,14 @@ class Trial:
         right: (rows,) mask.
         rival: (rows,) the likeliest wrong class.
         doubt: (rows,) its probability.
+        confidence: (rows,) the probability of the likeliest class.
     """
 
     loss: Tensor
     right: Tensor
     rival: Tensor
     doubt: Tensor
+    confidence: Tensor
 
     @classmethod
     def of(cls, evidence: Evidence, seed: int, metric: Metric | None = None) -> "Trial":
@@ -45,9 +47,9 @@ class Trial:
         labels, probabilities = evidence.labels, cross_fitted(Glued, evidence, FOLDS, seed)
         loss = -probabilities.gather(1, labels[:, None])[:, 0].clamp(min=_LEAST_PROBABILITY).log()
         loss *= row_weights(check_metric(metric), labels)
-        right = probabilities.argmax(1) == labels
+        confidence, answers = probabilities.max(1)
         doubt, rival = probabilities.scatter_(1, labels[:, None], -1).max(1)
-        return cls(loss, right, rival, doubt)
+        return cls(loss, answers == labels, rival, doubt, confidence)
 
 
 def helps(before: Trial, after: Trial, tries: int) -> bool:

@@ -1,31 +1,28 @@
 """Choosing the next generation's operation, and sizing it to the budget."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from logifold.errors import listing
-from logifold.evolution.operations.migration import bad_rows
 from logifold.evolution.operations.variations import grows_throughout
-from logifold.evolution.registry import WANTED_ACCURACY
-from logifold.evolution.search.judging import Trial, confused_group
-from logifold.society.member import Member
-from logifold.voting.evidence import Evidence
+from logifold.evolution.search.judging import confused_group
+from logifold.evolution.search.situation import Situation
+from logifold.models.views import plan_views
 
-#: The moves, in the order in which each is first tried. On a fixed budget one long training usually buys
-#: more than many short ones, so that goes first, and the cheap moves get what it leaves.
-MOVES = ("train", "specialize", "migrate", "clone")
-#: The share of the remaining budget that a long training may take, and its range of epochs.
-LONG_SHARE, SHORTEST, LONGEST = 0.92, 3, 30
+#: The share of the remaining budget that a move takes on its first try, and once it has proved the best.
+TRIAL_SHARE, LONG_SHARE = 0.3, 0.92
+#: The range of a training's epochs.
+SHORTEST, LONGEST = 3, 30
 #: Time for more epochs than this is better spent on a wider network, whose cost is taken as quadratic.
 EPOCHS_BEFORE_WIDENING = 10
 LEAST_WIDENING, MOST_WIDENING = 1.2, 2.0
-#: Specialists and migrants start from a trained chart, at this share of its learning rates.
+#: Specialists start from a trained chart, at this share of its learning rates.
 GENTLE, GENTLE_EPOCHS = 0.2, 3
+#: Time is set aside for the views of the last leader, unless they would take more than this share of it.
+VIEWS_SHARE = 0.25
 #: A move is given up after failing this many times in a row.
 PATIENCE = 3
 
@@ -35,7 +32,7 @@ class Move:
     """One generation's plan, as plain data.
 
     Attributes:
-        kind: One of `MOVES`.
+        kind: The name under which its tries are counted.
         operation: The function that carries it out, with its ``options``.
         epochs: The most epochs over the child's own training rows.
         passes: The most that it may cost, in the parent's passes over all the training rows.
@@ -53,100 +50,134 @@ class Move:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Situation:
-    """What a move is chosen from.
-
-    Attributes:
-        evidence: The active charts on the rows that may choose.
-        leader: The best of them that can be trained.
-        labels: (rows,) the classes of the training rows.
-        passes: The leader's passes over all the training rows that the budget still pays for.
-        recipe_epochs: The length of the run that the leader's recipe was chosen for, or infinity.
-        timed: Whether the budget is time. A budget of epochs would make width free.
-        history: The earlier generations' records.
-    """
-
-    evidence: Evidence
-    leader: Member
-    labels: Tensor
-    passes: float
-    recipe_epochs: float
-    timed: bool
-    history: Sequence[dict[str, Any]]
-
-
 def choose_move(situation: Situation) -> Move | None:
-    """Try each move once, then the one whose last try bought most for its cost. ``None`` if none is left."""
+    """The first move that suits the situation and that the budget pays for, or ``None``."""
 
-    def tries(kind: str) -> list[dict[str, Any]]:
-        return [record for record in situation.history if record["move"]["kind"] == kind]
+    def is_open(kind: str) -> bool:
+        last = situation.tries(kind)[-PATIENCE:]
+        return len(last) < PATIENCE or any(record["kept"] for record in last)
 
-    def promise(kind: str) -> tuple[float, int]:
-        if not (own := tries(kind)):
-            return math.inf, 0
-        return own[-1]["kept"] * own[-1]["gain"] / max(own[-1]["spent"], 1e-9), -len(own)
+    def promise(kind: str) -> float:
+        own = situation.tries(kind)
+        return own[-1]["kept"] * own[-1]["gain"] / max(own[-1]["spent"], 1e-9) if own else math.inf
 
-    def exhausted(kind: str) -> bool:
-        return len(tries(kind)) >= PATIENCE and not any(record["kept"] for record in tries(kind)[-PATIENCE:])
-
-    makers = {"train": _train, "specialize": _specialize, "migrate": _migrate, "clone": _clone}
-    kinds = sorted((kind for kind in MOVES if not exhausted(kind)), key=promise, reverse=True)
-    return next(filter(None, (makers[kind](situation) for kind in kinds)), None)
-
-
-def unknown_classes(evidence: Evidence) -> list[Any]:
-    """The classes that no chart can name."""
-    named = {
-        target[0] for targets in evidence.atlas.charts.values() for target in targets if len(target) == 1
-    }
-    return [name for position, name in enumerate(evidence.atlas.classes) if position not in named]
+    views = _views(situation)[1]
+    passes = situation.passes - (views if views <= VIEWS_SHARE * situation.passes else 0)
+    # Each of the rivals is tried once, and then the one whose last try bought most for its cost.
+    rivals = sorted(["clean", "branch"], key=promise, reverse=True)
+    makers = {"complete": _complete, "train": _train, "clean": _clean, "branch": _branch}
+    moves = (makers[kind](situation, passes) for kind in ("complete", "train", *rivals) if is_open(kind))
+    closing = (
+        make(situation) for kind, make in [("view", _view), ("specialize", _specialize)] if is_open(kind)
+    )
+    return next(filter(None, moves), None) or next(filter(None, closing), None)
 
 
-def _rate(situation: Situation, epochs: float) -> float:
+def rate_for(epochs: float, recipe_epochs: float) -> float:
     """A run that is longer than the one its recipe was chosen for wants somewhat lower rates."""
-    return round(min(1, situation.recipe_epochs / min(epochs, LONGEST)) ** 0.25, 2)
+    return round(min(1, recipe_epochs / min(epochs, LONGEST)) ** 0.25, 2)
 
 
-def _train(situation: Situation) -> Move | None:
-    leader, passes = situation.leader, LONG_SHARE * situation.passes
+def _further(situation: Situation, kind: str, operation: str, reason: str, passes: float) -> Move:
     epochs = LONGEST if situation.timed else min(LONGEST, max(1, int(passes)))
-    if (unknown := unknown_classes(situation.evidence)) and situation.passes >= 1:
-        options = {"targets": list(situation.evidence.atlas.classes), "frozen": False}
-        reason = f"no chart can name {listing(unknown)}"
-        return Move("train", "specialize", leader.name, reason, epochs=epochs, passes=passes, options=options)
-    if situation.passes < SHORTEST:
-        return None
-    factor = round(min(MOST_WIDENING, math.sqrt(passes / EPOCHS_BEFORE_WIDENING)), 2)
+    rate = rate_for(passes, situation.recipe_epochs)
+    return Move(kind, operation, situation.leader.name, reason, epochs=epochs, passes=passes, rate=rate)
+
+
+def _wider(situation: Situation, move: Move, epochs: float) -> Move:
+    """The same move on a wider network, if the time pays for more than so many epochs."""
+    factor = round(min(MOST_WIDENING, math.sqrt(move.passes / epochs)), 2)
     # Width that did not help last time will not help when there is more of it.
     failed = any(r["move"]["operation"] == "widen" and not r["kept"] for r in situation.history)
-    reason = f"the budget pays for {situation.passes:.0f} more of its epochs"
-    move = Move("train", "fine_tune", leader.name, reason, epochs=epochs, passes=passes)
-    if situation.timed and grows_throughout(leader) and factor >= LEAST_WIDENING and not failed:
-        move.operation, move.options, passes = "widen", {"factor": factor}, passes / factor**2
-    move.rate = _rate(situation, passes)
+    if situation.timed and grows_throughout(situation.leader) and factor >= LEAST_WIDENING and not failed:
+        move.operation, move.options = "widen", {"factor": factor}
+        move.rate = rate_for(move.passes / factor**2, situation.recipe_epochs)
     return move
 
 
-def _clone(situation: Situation) -> Move | None:
-    passes = LONG_SHARE * situation.passes
-    if passes < 2 * SHORTEST:
+def _share(situation: Situation, kind: str, passes: float) -> float:
+    """A first try is short, unless what it left would be too little for anything else."""
+    trial = max(TRIAL_SHARE * passes, SHORTEST)
+    return trial if not situation.tries(kind) and passes - trial >= SHORTEST else LONG_SHARE * passes
+
+
+def _complete(situation: Situation, passes: float) -> Move | None:
+    """Where no chart knows every class, teach them all to a copy of each, since each has seen other data."""
+    classes = list(situation.evidence.atlas.classes)
+    done = {name for r in situation.tries("complete") for name in (r["child"], r["move"]["parent"])}
+    waiting = [chart for chart in situation.charts if chart.name not in done]
+    lacking = [chart for chart in waiting if len(chart.targets) < len(classes)]
+    if not (lacking and passes >= 1 and (len(lacking) == len(waiting) or situation.unknown_classes)):
         return None
-    parent, reason = situation.leader.name, "fresh weights make other mistakes"
-    epochs = min(LONGEST, int(passes))
-    return Move("clone", "clone", parent, reason, epochs=epochs, passes=passes, rate=_rate(situation, epochs))
+    # Too thin a share would teach none of them.
+    passes = LONG_SHARE * passes / max(1, min(len(lacking), passes // EPOCHS_BEFORE_WIDENING))
+    unknown = situation.unknown_classes
+    reason = f"no chart can name {listing(unknown)}" if unknown else "it knows only some of the classes"
+    move = _further(situation, "complete", "specialize", reason, passes)
+    move.parent, move.options = lacking[0].name, {"targets": classes, "frozen": False}
+    return move
+
+
+def _train(situation: Situation, passes: float) -> Move | None:
+    if passes < SHORTEST or not situation.is_unconverged:
+        return None
+    reason = (
+        f"it is unconverged, with {situation.training_error:.1%} errors on its training rows against "
+        f"{situation.validation_error:.1%} on validation"
+    )
+    move = _further(situation, "train", "fine_tune", reason, LONG_SHARE * passes)
+    return _wider(situation, move, EPOCHS_BEFORE_WIDENING)
+
+
+def _clean(situation: Situation, passes: float) -> Move | None:
+    # The vote first answers the training rows, which a budget of epochs does not count.
+    passes -= situation.timed * min(len(situation.evidence.atlas.charts) / 3, passes / 4)
+    if passes < SHORTEST or not situation.has_suspect_labels:
+        return None
+    reason = f"the vote disagrees with {situation.sure_error:.0%} of the labels even where it is surest"
+    return _further(situation, "clean", "clean", reason, _share(situation, "clean", passes))
+
+
+def _branch(situation: Situation, passes: float) -> Move | None:
+    if passes < SHORTEST:
+        return None
+    reason = "another branch from it makes other mistakes"
+    return _wider(
+        situation,
+        _further(situation, "branch", "fine_tune", reason, _share(situation, "branch", passes)),
+        LONGEST,
+    )
+
+
+def _views(situation: Situation) -> tuple[list[str], float]:
+    """The built-in views that could tell something new, and what a chart's cost in passes."""
+    if not situation.images:
+        return [], 0.0
+    views = ["shift"] if (situation.leader.network or {}).get("mirror") else ["mirror", "shift"]
+    return views, len(plan_views(views)[0]) * situation.answering
+
+
+def _view(situation: Situation) -> Move | None:
+    (views, passes), tries = _views(situation), situation.tries("view")
+    seen = {record["move"]["parent"] for record in tries}
+    # The others follow the leader only as long as views help.
+    charts = situation.charts if tries and tries[-1]["kept"] else situation.charts[:1]
+    parent = next((chart.name for chart in charts if chart.name not in seen and not chart.n_folds), None)
+    if not views or parent is None or passes > situation.passes:
+        return None
+    reason = "views need no training"
+    return Move("view", "view", parent, reason, epochs=0, passes=passes, options={"views": views})
 
 
 def _specialize(situation: Situation) -> Move | None:
     evidence, classes = situation.evidence, situation.evidence.atlas.classes
-    if unknown_classes(evidence):
+    if situation.unknown_classes:
         return None
     tried = [
         frozenset(map(classes.index, record["move"]["options"]["targets"]))
-        for record in situation.history
-        if record["move"]["kind"] == "specialize"
+        for record in situation.tries("specialize")
     ]
-    trial = Trial.of(evidence, seed=len(situation.history))
+    trial = situation.trial
     group = confused_group(trial, evidence.labels, set(situation.labels.tolist()), tried)
     inside = torch.tensor(group, dtype=torch.long)
     share = float(torch.isin(situation.labels, inside).float().mean())
@@ -161,14 +192,3 @@ def _specialize(situation: Situation) -> Move | None:
     return Move(
         "specialize", "specialize", parent, reason, epochs=epochs, passes=passes, rate=GENTLE, options=options
     )
-
-
-def _migrate(situation: Situation) -> Move | None:
-    # Finding the bad training rows costs part of a pass, and training covers less than a whole one.
-    passes = situation.passes - 0.5
-    if (epochs := min(GENTLE_EPOCHS, int(passes))) <= 0:
-        return None
-    if not (bad := int(bad_rows(situation.evidence, WANTED_ACCURACY).sum())):
-        return None
-    parent, reason = situation.leader.name, f"{bad} rows are wrong or uncertain"
-    return Move("migrate", "migrate", parent, reason, epochs=epochs, passes=passes, rate=GENTLE)

@@ -105,7 +105,7 @@ def test_another_prior_withholds_the_promise_and_keeps_the_sets_of_each_class():
         vote = Glued(prior="adapt", per_class=True, coverage=0.9).fit(known, 0.9).vote(NEW)
     assert not vote.accepted.any() and vote.class_set.sum(1).float().mean() < 2
     covered = vote.class_set.gather(1, LABELS[:, None])[:, 0]
-    assert all(covered[LABELS == position].float().mean() > 0.86 for position in range(3))
+    assert all(covered[position == LABELS].float().mean() > 0.86 for position in range(3))
 
 
 def test_the_promise_for_each_class_fails_as_rarely_as_it_may():
