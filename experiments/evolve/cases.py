@@ -3,11 +3,14 @@
 import shutil
 import time
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import Tensor, nn
 
 from logifold import Chart, Harvest, Society
@@ -24,6 +27,7 @@ NETWORK = {"name": "fast", "widths": [32, 64], "pools": [2, 2]}
 RECIPE = Recipe("muon", 0.02, 0.12, momentum=0.7, weight_decay=0, warmup=0.03, label_smoothing=0.1)
 TRAINER = {"accelerator": "cpu", "precision": "32-true", "enable_progress_bar": False}
 VAL_ROWS, TEST_ROWS = 2000, 4000
+SEEDS = (0, 1, 2)
 SITES = ((0, 1, 2, 3), (2, 4, 6, 8), (3, 5, 7, 9), (0, 1, 8, 9))
 
 
@@ -104,17 +108,19 @@ class Start:
         prime_network(net, self.data.train.images[:1000])
         return net
 
-    def fit(self, net: nn.Module, harvest: Harvest, epochs: int, **given: Any) -> float:
-        """Train and harvest, and return the seconds of the training steps alone."""
-        stamps: list[float] = []
-        clock = L.pytorch.callbacks.LambdaCallback(
-            on_train_batch_start=lambda *_: stamps.append(-time.monotonic()),
-            on_train_batch_end=lambda *_: stamps.append(time.monotonic()),
-        )
+    def fit(self, net: nn.Module, harvest: Harvest, epochs: int, **given: Any) -> None:
+        """Train and harvest, perhaps with other ``targets``, ``data`` or ``recipe``."""
         chart = Chart(net, self.data.classes, given.get("targets"), recipe=given.get("recipe", RECIPE))
-        trainer = make_trainer(TRAINER, max_epochs=epochs, callbacks=[harvest, clock])
+        trainer = make_trainer(TRAINER, max_epochs=epochs, callbacks=[harvest])
         trainer.fit(chart.train(), datamodule=given.get("data", self.data))
-        return sum(stamps)
+
+    def seconds_per_epoch(self, net: nn.Module) -> float:
+        """Of the training steps alone."""
+        stamps: list[float] = []
+        clock = LambdaCallback(on_train_batch_end=lambda *_: stamps.append(time.monotonic()))
+        trainer = make_trainer(TRAINER, max_epochs=-1, max_steps=12, limit_val_batches=0, callbacks=[clock])
+        trainer.fit(Chart(net, self.data.classes, recipe=RECIPE).train(), datamodule=self.data)
+        return median(later - earlier for earlier, later in pairwise(stamps)) * trainer.num_training_batches
 
     def society(self, name: str) -> Society:
         """A new copy of the first society."""

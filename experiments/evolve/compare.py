@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from experiments.evolve.cases import RECIPE, REPORTED, TUNED_ON, Start
+from experiments.evolve.cases import RECIPE, REPORTED, SEEDS, TUNED_ON, Start
 from experiments.recording import print_table, record
 from logifold import Harvest, Society, evolution
 from logifold.evolution.engine.parents import choose_parent
@@ -21,15 +21,16 @@ from logifold.society.derived.ranking import ranked
 from logifold.society.inference.loading import Networks
 from logifold.voting.scores import paired_interval
 
-SECONDS = 40
+SECONDS = 30
 #: A control spends this share on training steps. Validation, means and views come on top.
-STEPS_SHARE = 0.8
+STEPS_SHARE = 0.7
 CONTROLS = ("longer", "wider", "fresh")
 WIDENING = 1.5
 
 
-def continued(start: Start, society: Society, wider: bool) -> nn.Module:
+def continued(start: Start, wider: bool) -> nn.Module:
     """The best chart, with an output for every class, and perhaps widened."""
+    society = start.society("scratch")
     untrained, member = start.training(epochs=0), choose_parent(society, None)
     if len(member.targets) < len(society.classes):
         member = evolution.specialize(society, untrained, society.classes, member.name, frozen=False)
@@ -40,11 +41,10 @@ def continued(start: Start, society: Society, wider: bool) -> nn.Module:
 
 def control(start: Start, kind: str) -> tuple[Society, Tensor]:
     """The society that the control's members have joined, and its own (rows,) mask of right answers."""
-    society, scratch = start.society(kind), start.society("scratch")
+    society = start.society(kind)
     first = [choose_parent(society, None).run] * (kind == "fresh" and not start.case.site_rows)
-    make = start.fresh if kind == "fresh" else partial(continued, start, scratch, kind == "wider")
-    timing = [start.fit(make(), Harvest(scratch, f"timing{n}"), 1 + 2000 // start.case.rows) for n in "ab"]
-    epochs = STEPS_SHARE * SECONDS / min(timing) * (1 + 2000 // start.case.rows)
+    make = start.fresh if kind == "fresh" else partial(continued, start, kind == "wider")
+    epochs = STEPS_SHARE * SECONDS / start.seconds_per_epoch(make())
     # Fresh charts are as long as the first, unless that would make more than four.
     count = min(4, max(2, round(epochs / start.case.epochs))) if kind == "fresh" else 1
     epochs, runs = round(epochs / count), [f"{kind}{number}" for number in range(count)]
@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--tuning", action="store_true", help="the cases that `evolve` was tuned on")
     parser.add_argument("--arms", nargs="+", default=["evolve", *CONTROLS])
     settings = parser.parse_args()
-    cases, seeds, label = (TUNED_ON, [10], "tuned") if settings.tuning else (REPORTED, [0, 1, 2], "reported")
+    cases, seeds, label = (TUNED_ON, (10,), "tuned") if settings.tuning else (REPORTED, SEEDS, "reported")
     jobs: dict[str, Callable[[], Any]] = {}
     for key, case in cases.items():
         folders = [settings.runs / f"{label}-{key}-{seed}" for seed in seeds]

@@ -187,7 +187,11 @@ def _require_width(table: Table, columns: list[int], targets: TextTargets, class
             "pick the outputs with `key`, name an id column with `id`, or declare one target per output."
         )
     else:
-        remedy = "Declare one target per output with `targets`."
+        # Where the classes are read from the labels, one mistyped label makes a class too many.
+        remedy = (
+            f"They are {listing(['+'.join(target) for target in targets], 20)}. Correct any label that is "
+            "mistyped, or declare one target per output with `targets`."
+        )
     raise table.file.refusal(
         f"there are {len(columns)} columns of outputs but {len(targets)} targets. {remedy}"
     )

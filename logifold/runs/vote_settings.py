@@ -97,6 +97,8 @@ def _read_numbers(name: str, key: str) -> Any:
     def numbers(value: Any) -> Any:
         if isinstance(value, dict):
             return {str(own): numbers(item) for own, item in value.items()}
+        if value is None:
+            raise ValueError("the file or one of its values is empty.")
         return list(map(numbers, value)) if isinstance(value, list) else float(value)
 
     path = Path(name).expanduser()

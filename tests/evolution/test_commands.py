@@ -150,5 +150,6 @@ def test_killed_in_mid_generation_evolve_resumes(path):
     first = society.members["evolve/generation-001"]
     assert main(arguments) == 0 and not society.check()
     records = society._store.read_note("evolution")["evolve"]["generations"]
-    assert [record["child"] for record in records] == list(society.members)[4:] and len(records) > 1
+    trained = [name for name, member in society.members.items() if not member.is_derived][4:]
+    assert [record["child"] for record in records if record["move"]["epochs"]] == trained and len(trained) > 1
     assert society.members[first.name] == first and sum(record["epochs"] for record in records) <= 60

@@ -120,7 +120,7 @@ def test_the_bar_keeps_noise_out_over_many_generations():
     generator, before = torch.Generator().manual_seed(0), trial(torch.zeros(500))
     useless = [trial(torch.randn(500, generator=generator)) for _ in range(200)]
     # Keeping whatever lowers the loss would keep about a hundred.
-    assert sum(helps(before, after, tries) for tries, after in enumerate(useless, 1)) <= 4
+    assert sum(helps(before, after, tries) for tries, after in enumerate(useless)) <= 4
     assert helps(before, trial(useless[0].loss - 0.3), 200)
 
 

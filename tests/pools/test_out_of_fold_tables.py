@@ -205,3 +205,8 @@ def test_formulas_stay_text():
         frame.assign(id="@" + frame["id"]).to_csv(f"{split}.csv", index=False)
     assert main(["blend", "oof.csv", "test.csv", "kind=logits", "probabilities=true"]) == 0
     assert Path("results/probabilities.csv").read_text().startswith("row,'=a,b\n'@0500,")
+
+
+def test_a_class_too_many_is_shown_since_it_may_be_a_mistyped_label():
+    with pytest.raises(LogifoldError, match=r"4 targets.*'Cat'.*mistyped"):
+        read(table()[0].to_csv(index=False), [*PETS, "Cat"])

@@ -25,8 +25,8 @@ from logifold.voting.deciding.goal import Goal
 from logifold.voting.deciding.metrics import check_metric
 from logifold.voting.evidence import Evidence
 
-#: What answering a validation row costs, as a share of training on one. Mirroring networks come near it.
-_ANSWERING = 0.7
+#: What answering a row costs, as a share of training on one. A network that mirrors answers twice.
+_ANSWERING = 0.35
 
 
 def evolve(
@@ -110,6 +110,7 @@ class _Evolution:
         journal, evidence = self.journal, self.society.evidence().for_choosing()
         passes = (self.budget - journal[self.unit]) / pace
         answering = _ANSWERING * len(self.training.val_loader.dataset) / len(self.labels)
+        answering *= 2 if (leader.network or {}).get("mirror") else 1
         if self.timed:
             passes -= (time.monotonic() - self._clock) / pace + answering
         situation = Situation(
@@ -200,7 +201,8 @@ class _Evolution:
             )
             losses = [float(trial.loss.mean()) for trial in (before, after)]
             record["accuracy"] = [float(trial.right.double().mean()) for trial in (before, after)]
-            record |= {"kept": helps(before, after, record["number"]), "gain": losses[0] - losses[1]}
+            failures = sum(not earlier["kept"] for earlier in self.journal["generations"])
+            record |= {"kept": helps(before, after, failures), "gain": losses[0] - losses[1]}
             outcome = (
                 f"Validation accuracy {record['accuracy'][0]:.2%} -> {record['accuracy'][1]:.2%}, loss "
                 f"{losses[0]:.4f} -> {losses[1]:.4f}: {'kept' if record['kept'] else 'not kept'}."

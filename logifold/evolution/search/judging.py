@@ -52,15 +52,15 @@ class Trial:
         return cls(loss, answers == labels, rival, doubt, confidence)
 
 
-def helps(before: Trial, after: Trial, tries: int) -> bool:
-    """Whether the loss fell by more than the luckiest of so many useless children would manage.
+def helps(before: Trial, after: Trial, failures: int) -> bool:
+    """Whether the loss fell by more than luck would manage, after so many children that did not help.
 
     The best of n draws of noise is near sqrt(2 ln n) standard errors, so the bar rises as the same rows
-    judge more children.
+    judge more useless children.
     """
     gains = (before.loss - after.loss).double()
     error = float(gains.std()) / math.sqrt(len(gains)) if len(gains) > 1 else math.inf
-    return float(gains.mean()) > math.sqrt(2 * math.log(1 + tries)) * error
+    return float(gains.mean()) > math.sqrt(2 * math.log(1 + failures)) * error
 
 
 def has_cover(evidence: Evidence, names: Collection[str]) -> bool:

@@ -61,7 +61,8 @@ def choose_move(situation: Situation) -> Move | None:
         own = situation.tries(kind)
         return own[-1]["kept"] * own[-1]["gain"] / max(own[-1]["spent"], 1e-9) if own else math.inf
 
-    views = _views(situation)[1]
+    # A child answers the validation set once by itself, and then through its views.
+    views = situation.images * (_views(situation)[1] + situation.answering)
     passes = situation.passes - (views if views <= VIEWS_SHARE * situation.passes else 0)
     # Each of the rivals is tried once, and then the one whose last try bought most for its cost.
     rivals = sorted(["clean", "branch"], key=promise, reverse=True)
@@ -96,9 +97,10 @@ def _wider(situation: Situation, move: Move, epochs: float) -> Move:
 
 
 def _share(situation: Situation, kind: str, passes: float) -> float:
-    """A first try is short, unless what it left would be too little for anything else."""
+    """A first try is short, if the move has a rival and enough is left for that one."""
     trial = max(TRIAL_SHARE * passes, SHORTEST)
-    return trial if not situation.tries(kind) and passes - trial >= SHORTEST else LONG_SHARE * passes
+    is_trial = situation.has_suspect_labels and not situation.tries(kind) and passes - trial >= SHORTEST
+    return trial if is_trial else LONG_SHARE * passes
 
 
 def _complete(situation: Situation, passes: float) -> Move | None:
