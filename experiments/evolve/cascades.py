@@ -1,48 +1,75 @@
-"""Cascades for the societies that `compare` grew, none of which had a part in their design."""
+"""Cascades for the societies of `compare` and of the `long` profile, none of which shaped their design."""
 
 import argparse
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from experiments.evolve.cases import REPORTED, SEEDS, Start
+from experiments.paper.measure import member_logits
 from experiments.recording import print_table, record
 from logifold import LogifoldModule, Society
+from logifold.data.images import ImageData
 from logifold.deploy import compress
 from logifold.deploy.costs import measure_costs, total_cost
+from logifold.runs.building import Run
+from logifold.runs.config import RunSettings
+from logifold.runs.profiles import read_run
 from logifold.society.inference.loading import Networks
 from logifold.voting.baselines import best_chart
 
 #: The budget, in best members. It leaves a tenth of one for the vote itself.
 BUDGET = 1.4
+EXPERIMENTS = ("evolved", "migration")
 BATCH, ROWS, ROUNDS = 64, 1024, 3
 
 
-@torch.no_grad()
-def measure(key: str, seed: int, images: Path, runs: Path) -> dict[str, Any]:
+def of_case(key: str, seed: int, images: Path, runs: Path) -> dict[str, Any]:
     start = Start(REPORTED[key], seed, images, runs / f"reported-{key}-{seed}")
-    society, sample = Society(start.folder / "evolve"), start.data.val.images[:BATCH] / 255
+    society = Society(start.folder / "evolve")
+    return measure(society, start.data, partial(start.logits, society))
+
+
+def of_experiment(name: str) -> dict[str, Any]:
+    run = Run.checked(name, read_run(RunSettings, name, ["profile=long"]))
+    society = run.build()
+    return measure(
+        society, run.data, member_logits(run, society, run.settings.folder.parent / "test-logits").__getitem__
+    )
+
+
+@torch.no_grad()
+def measure(society: Society, data: ImageData, logits: Callable[[str], Tensor]) -> dict[str, Any]:
+    """Compress within the budget, and test it with each member's (rows, targets) test logits."""
     networks, best = Networks(society), society.members[best_chart(society.evidence())]
+    sample = data.val.images[:BATCH] / 255
     budget = BUDGET * total_cost(measure_costs(networks, {best.name: best}, sample), ROWS)
     chosen = compress(society, sample, budget=budget, batch=ROWS).chosen
     module, ratios = LogifoldModule(society, committee="fast"), []
     module._refresh()
-    for rows in (start.data.test.images / 255).split(ROWS)[: ROUNDS + 1]:
+    for rows in (data.test.images / 255).split(ROWS)[: ROUNDS + 1]:
         stamps, batches = [time.process_time()], list(rows.split(BATCH))
         module._vote(batches, keep=True)
         stamps.append(time.process_time())
         networks.logits(best, batches)
         ratios.append((stamps[1] - stamps[0]) / (time.process_time() - stamps[1]))
-    whole = torch.load(start.folder / "evolve.pt").double().mean()
+
+    def accuracy(committee: str | None) -> float:
+        rule = society.fit(committee=committee)
+        vote = rule.vote_lazily(lambda name, rows: logits(name)[rows], len(data.test))
+        return 100 * float((vote.prediction == data.test.labels).double().mean())
+
     return {
         "members": len(society.active),
         "stages": len(chosen.members),
         "expected": 100 * chosen.loss,
-        "lost": 100 * float(whole - start.right(society, "fast").double().mean()),
+        "lost": accuracy(None) - accuracy("fast"),
         # The first round loads the networks.
         "cost": median(ratios[1:]),
     }
@@ -55,15 +82,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default="results/cascades.json")
     given = parser.parse_args()
     pairs = [(key, seed) for key in REPORTED for seed in SEEDS]
-    jobs = {f"{key}/{seed}": partial(measure, key, seed, given.images, given.runs) for key, seed in pairs}
-    done = record(given.out, jobs)
+    jobs = {f"{key}/{seed}": partial(of_case, key, seed, given.images, given.runs) for key, seed in pairs}
+    done = record(given.out, jobs | {name: partial(of_experiment, name) for name in EXPERIMENTS})
 
     def row(key: str) -> list[object]:
-        own = [done[f"{key}/{seed}"] for seed in SEEDS]
+        own = [figures for job, figures in done.items() if job.partition("/")[0] == key]
         each = (", ".join(f"{one[name]:.2f}" for one in own) for name in ("lost", "cost"))
         return [key, mean(one["expected"] for one in own), *each]
 
-    print_table(["case", "points expected", "points lost", "time over the best member"], map(row, REPORTED))
+    head = ["society", "points expected", "points lost", "time over the best member"]
+    print_table(head, map(row, (*EXPERIMENTS, *REPORTED)))
 
 
 if __name__ == "__main__":

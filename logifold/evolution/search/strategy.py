@@ -14,14 +14,14 @@ from logifold.models.views import plan_views
 
 #: The share of the remaining budget that a move takes on its first try, and once it has proved the best.
 TRIAL_SHARE, LONG_SHARE = 0.3, 0.92
-#: The range of a training's epochs.
-SHORTEST, LONGEST = 3, 30
+#: The range of a training's epochs, and the fewest by which a move can be judged against its rival.
+SHORTEST, LONGEST, SHORTEST_TRIAL = 3, 30, 8
 #: Time for more epochs than this is better spent on a wider network, whose cost is taken as quadratic.
 EPOCHS_BEFORE_WIDENING = 10
 LEAST_WIDENING, MOST_WIDENING = 1.2, 2.0
 #: Specialists start from a trained chart, at this share of its learning rates.
 GENTLE, GENTLE_EPOCHS = 0.2, 3
-#: Time is set aside for the views of the last leader, unless they would take more than this share of it.
+#: Time is set aside for the views of the last leader, up to this share of what is left.
 VIEWS_SHARE = 0.25
 #: A move is given up after failing this many times in a row.
 PATIENCE = 3
@@ -61,9 +61,9 @@ def choose_move(situation: Situation) -> Move | None:
         own = situation.tries(kind)
         return own[-1]["kept"] * own[-1]["gain"] / max(own[-1]["spent"], 1e-9) if own else math.inf
 
-    # A child answers the validation set once by itself, and then through its views.
-    views = situation.images * (_views(situation)[1] + situation.answering)
-    passes = situation.passes - (views if views <= VIEWS_SHARE * situation.passes else 0)
+    # Twice the cost of a child's answers and views, since judging takes time too.
+    views = 2 * situation.images * (_views(situation)[1] + situation.answering)
+    passes = situation.passes - min(views, VIEWS_SHARE * situation.passes)
     # Each of the rivals is tried once, and then the one whose last try bought most for its cost.
     rivals = sorted(["clean", "branch"], key=promise, reverse=True)
     makers = {"complete": _complete, "train": _train, "clean": _clean, "branch": _branch}
@@ -97,10 +97,9 @@ def _wider(situation: Situation, move: Move, epochs: float) -> Move:
 
 
 def _share(situation: Situation, kind: str, passes: float) -> float:
-    """A first try is short, if the move has a rival and enough is left for that one."""
-    trial = max(TRIAL_SHARE * passes, SHORTEST)
-    is_trial = situation.has_suspect_labels and not situation.tries(kind) and passes - trial >= SHORTEST
-    return trial if is_trial else LONG_SHARE * passes
+    """A first try is short, if the move has a rival and the budget pays for a try that tells something."""
+    is_trial = situation.has_suspect_labels and not situation.tries(kind)
+    return passes * (TRIAL_SHARE if is_trial and TRIAL_SHARE * passes >= SHORTEST_TRIAL else LONG_SHARE)
 
 
 def _complete(situation: Situation, passes: float) -> Move | None:
