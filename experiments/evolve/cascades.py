@@ -1,4 +1,4 @@
-"""Cascades for the societies of `compare` and of the `long` profile, none of which shaped their design."""
+"""Cascades for the societies of `compare` and of three configs, none of which shaped their design."""
 
 import argparse
 import time
@@ -26,7 +26,7 @@ from logifold.voting.baselines import best_chart
 
 #: The budget, in best members. It leaves a tenth of one for the vote itself.
 BUDGET = 1.4
-EXPERIMENTS = ("evolved", "migration")
+EXPERIMENTS = {"evolved": ["profile=long"], "migration": ["profile=long"], "fashion_mnist": []}
 BATCH, ROWS, ROUNDS = 64, 1024, 3
 
 
@@ -37,7 +37,7 @@ def of_case(key: str, seed: int, images: Path, runs: Path) -> dict[str, Any]:
 
 
 def of_experiment(name: str) -> dict[str, Any]:
-    run = Run.checked(name, read_run(RunSettings, name, ["profile=long"]))
+    run = Run.checked(name, read_run(RunSettings, name, EXPERIMENTS[name]))
     society = run.build()
     return measure(
         society, run.data, member_logits(run, society, run.settings.folder.parent / "test-logits").__getitem__

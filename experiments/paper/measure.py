@@ -70,7 +70,7 @@ def training_seconds(run: Run) -> float:
     charts = sum(entry["seconds"] for entry in society.read_note("plans").values())
     evolutions = society.read_note("evolution")
     steps = sum(
-        member.lineage.cost["seconds"]
+        member.lineage.cost.get("seconds", 0)
         for name, member in society.members.items()
         if member.lineage.parents and name.partition("/")[0] not in (*evolutions, *run.included)
     )
