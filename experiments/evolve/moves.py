@@ -35,7 +35,7 @@ def moves(start: Start, society: Society) -> dict[str, Callable[[], Any]]:
         net = start.fresh(name="simple_cnn", widths=[16, 32])
         start.fit(net, Harvest(society, "other", keep=1), 30_000 // start.case.rows, recipe=RECIPE)
 
-    common = {
+    common: dict[str, Callable[[], Any]] = {
         "views": partial(evolution.add_views, society, full, ["mirror", "shift"]),
         "specialist": specialist,
         "student": partial(evolution.distill, society, full, best),
@@ -71,7 +71,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default="results/moves.json")
     settings = parser.parse_args()
     names = ["branch", "wider", "clone", "other network", "clean", "student", "specialist", "migration"]
-    names, jobs = [*names, "marriage", "views", "means"], {}
+    names += ["marriage", "views", "means"]
+    jobs: dict[str, Callable[[], Any]] = {}
     for key, case in TUNED_ON.items():
         start = cache(partial(Start, case, SEED, settings.images, settings.runs / f"tuned-{key}-{SEED}"))
         jobs |= {f"{key}/{move}": partial(measure, start, move) for move in names}

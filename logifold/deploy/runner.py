@@ -302,7 +302,9 @@ def _load(path: Path, device: str) -> Callable[[list[np.ndarray]], np.ndarray]:
         torch.empty(0, device=device)
     except (AssertionError, RuntimeError) as error:
         raise ValueError(f"There is no device {device!r} here. Give another `device`.") from error
-    module = move_to_device_pass(torch.export.load(path), device).module()
+    # An older torch (2.9) misnames the inputs in its guards. Without them it still checks the inputs' sizes.
+    guarded = torch.__version__ >= "2.14"
+    module = move_to_device_pass(torch.export.load(path), device).module(check_guards=guarded)
     return torch.no_grad()(
         lambda arrays: module(*(torch.tensor(a, device=device) for a in arrays)).cpu().numpy()
     )

@@ -64,6 +64,7 @@ def test_a_subclass_takes_no_built_in_name_and_is_a_rival_only_if_it_says_so():
 
 @pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 def test_classifiers_pickled_with_the_release_give_the_same_answers():
+    pytest.importorskip("numpy._core", reason="this NumPy cannot read what NumPy 2 pickled")
     stored = pickle.loads(
         (Path(__file__).parents[1] / "fixtures/release-f288123/classifiers.pkl").read_bytes()
     )

@@ -99,7 +99,8 @@ class _Evolution:
 
     def _parents(self, leader: Member, evidence: Evidence) -> list[Member]:
         """The leader, and then the best active member with weights of each other training."""
-        members, goal, best = self.society.members, Goal(check_metric(self.training.metric)), {}
+        members, goal = self.society.members, Goal(check_metric(self.training.metric))
+        best: dict[str, Member] = {}
         ranked = sorted(evidence.atlas.charts, key=lambda name: -overall_score(evidence, name, goal))
         for member in (leader, *(members[name] for name in ranked)):
             if member is leader or (member.weights is not None and member.lineage.operation != "view"):

@@ -64,6 +64,9 @@ def choose_move(situation: Situation) -> Move | None:
     # Twice the cost of a child's answers and views, since judging takes time too.
     views = 2 * situation.images * (_views(situation)[1] + situation.answering)
     passes = situation.passes - min(views, VIEWS_SHARE * situation.passes)
+    if not situation.history:
+        # A budget that pays for just one short training is spent on that.
+        passes = max(passes, min(situation.passes, SHORTEST))
     # Each of the rivals is tried once, and then the one whose last try bought most for its cost.
     rivals = sorted(["clean", "branch"], key=promise, reverse=True)
     makers = {"complete": _complete, "train": _train, "clean": _clean, "branch": _branch}
