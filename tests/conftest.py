@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Tests run side by side on few cores, and W&B must never reach for the network.
@@ -27,9 +28,11 @@ def shared():
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fresh_start():
     """No test depends on which ran before it."""
     torch.manual_seed(0)
+    # A command quiets Lightning's log, and with it the summary that ends a fit.
+    logging.getLogger("lightning.pytorch").setLevel(logging.INFO)
 
 
 @pytest.fixture(autouse=True)

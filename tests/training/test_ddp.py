@@ -25,7 +25,8 @@ def check_against_one_process(folder, ranks):
         module = LogifoldModule(society, rule, build=BUILD)
         (alone,) = trainer().test(module, loader(101, 2), verbose=False)
         for metrics, tested, predicted in (share[rule] for share in shares):
-            assert metrics == alone
+            # Ranks batch the rows differently, which moves the last bit of a probability.
+            assert metrics == pytest.approx(alone, rel=1e-6, abs=0)
             for vote in (tested, predicted):
                 assert torch.equal(vote.prediction, module.evaluation.vote.prediction)
                 assert torch.allclose(vote.probabilities, module.evaluation.vote.probabilities, atol=1e-5)

@@ -99,11 +99,14 @@ def test_a_writer_sees_what_another_did_between_its_own_changes(society):
 
 
 def test_a_join_reads_no_earlier_record(society, monkeypatch):
-    looked, stamp = [], store_module.stamp
+    looked, epochs, stamp = [], [], store_module.stamp
     monkeypatch.setattr(store_module, "stamp", lambda path: looked.append(path) or stamp(path))
-    fit(society, LambdaCallback(on_train_epoch_start=lambda *_: looked.clear()), max_epochs=5)
-    records = {path for path in looked if path.parent.name == "members"}
-    assert records == {society._store.member_path("run/epoch-004")}
+    watch = LambdaCallback(
+        on_train_epoch_start=lambda *_: looked.clear(),
+        on_train_epoch_end=lambda *_: epochs.append({p for p in looked if p.parent.name == "members"}),
+    )
+    fit(society, watch, max_epochs=5)
+    assert epochs[1:] == [{society._store.member_path(f"run/epoch-00{epoch}")} for epoch in range(1, 5)]
 
 
 READERS = {
