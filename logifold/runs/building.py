@@ -19,7 +19,7 @@ from logifold.runs.profiles import read_run
 from logifold.runs.settings import literal
 from logifold.runs.sharing import Plan, Sharing, require_includable
 from logifold.runs.steps import check_steps, take_steps
-from logifold.runs.trainers import TrainerSettings, make_trainer
+from logifold.runs.trainers import TrainerSettings, voting_trainer
 from logifold.society.inference.loading import Build
 from logifold.society.membership import Committee
 from logifold.society.society import Society
@@ -112,7 +112,7 @@ def evaluate_society(
     """Test the society on the data's test split, and `deliver` on rank 0."""
     module = LogifoldModule(society, settings.make_rule(), settings.accuracy, committee, build)
     with open_logger(settings, "evaluation") as logger:
-        trainer = make_trainer(settings.trainer, logger=logger, fast_dev_run=False)
+        trainer = voting_trainer(settings.trainer, logger=logger)
         trainer.test(module, datamodule=data, verbose=False)
         if trainer.is_global_zero and module.evaluation is not None:
             deliver(module.evaluation, settings, extra=extra)

@@ -90,3 +90,9 @@ def make_trainer(given: Mapping[str, Any], **fixed: Any) -> "Trainer":
         )
     except (MisconfigurationException, TypeError, ValueError, RuntimeError) as error:
         raise LogifoldError(f"Wrong setting under 'trainer': {' '.join(str(error).split())}") from error
+
+
+def voting_trainer(given: Mapping[str, Any], **fixed: Any) -> "Trainer":
+    """A Trainer under which each member runs in its own precision, unless the user names one."""
+    # The mixed precision that suits training would override a member that was validated in float32.
+    return make_trainer({"precision": "32-true", **given}, fast_dev_run=False, **fixed)

@@ -76,6 +76,33 @@ def test_arrays_in_any_layout_give_the_same_answers(name, array):
     assert [*map(float, column("confidence"))] == confidences(DARK)
 
 
+@pytest.mark.parametrize("command", [("predict", "t", "x.npy"), ("evaluate", "t")])
+@pytest.mark.parametrize(
+    ("validated_in_bf16", "settings", "dtype"),
+    [
+        (False, (), torch.float32),
+        (True, (), torch.bfloat16),
+        (False, ("trainer.precision=bf16-mixed",), torch.bfloat16),
+    ],
+)
+def test_a_member_keeps_its_precision_on_a_cpu_with_bf16(
+    monkeypatch, command, validated_in_bf16, settings, dtype
+):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    save_pictures()
+    with torch.autocast("cpu", enabled=validated_in_bf16):
+        run("add", "t", "a", f"{OURS}:reader", "data=pictures.npz")
+    seen = set()
+
+    def note(layer, inputs, outputs):
+        if isinstance(layer, torch.nn.Linear):
+            seen.add(outputs.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        run(*command, f"build.a={OURS}:reader", "trainer.accelerator=cpu", *settings)
+    assert seen == {dtype}
+
+
 def test_a_society_made_in_python_is_told_how_to_prepare_images(capsys):
     Society("plain", CLASSES).add("a", reader(), val=save_pictures())
     arguments = ("predict", "plain", "photos", f"build.a={OURS}:reader")

@@ -12,7 +12,7 @@ from logifold.cli.commands.add import Settings as WithData
 from logifold.cli.named_models import input_shape, read_build, running
 from logifold.errors import LogifoldError
 from logifold.runs.settings import read_settings
-from logifold.runs.trainers import TrainerSettings, make_trainer
+from logifold.runs.trainers import TrainerSettings, voting_trainer
 
 if TYPE_CHECKING:
     from logifold.society.member import Member
@@ -74,11 +74,11 @@ def main(path: str, *rest: Any) -> None:
     inputs: Any = Inputs(paths, shape, settings.prepare, settings.key)
     build = read_build(settings.build, society, voters)
     module = LogifoldModule(society, settings.make_rule(), settings.accuracy, settings.committee, build)
-    trainer = make_trainer(settings.trainer, fast_dev_run=False, limit_predict_batches=1.0)
+    trainer = voting_trainer(settings.trainer, limit_predict_batches=1.0)
     if len(inputs) < trainer.world_size:
         # Lightning cannot predict with a rank that has no row.
         alone = {"devices": 1, "num_nodes": 1, "strategy": "auto"}
-        trainer = make_trainer(settings.trainer, fast_dev_run=False, limit_predict_batches=1.0, **alone)
+        trainer = voting_trainer(settings.trainer, limit_predict_batches=1.0, **alone)
     elif trainer.world_size > 1:
         inputs.require_readable()
     with running("A network", "Check that the inputs are like those it was trained on."):
