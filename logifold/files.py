@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logifold.errors import DamageError
+from logifold.errors import DamageError, LogifoldError
 
 STAGED = ".staged-"
+
+
+def local_path(path: str | os.PathLike[str], what: str) -> Path:
+    """A path that the user gives for ``what``. `Path` alone would make a folder of a URL's scheme."""
+    # One letter before the colon is a drive, and `Path` has already merged the slashes of a URL given to it.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+(::[^/]*)?:[/\\]", str(path)):
+        raise LogifoldError(
+            f"{what} must be on a local or mounted disk, and {str(path)!r} is a URL. Give a folder, and copy "
+            "it there afterwards."
+        )
+    return Path(path).expanduser()
 
 
 def digest(*parts: bytes | memoryview) -> str:

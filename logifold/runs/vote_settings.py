@@ -29,6 +29,8 @@ class RuleSettings:
     per_class: bool = False
     #: Do not accept rows unlike the validation rows, at this rate of false rejections, such as 0.01.
     strangers: float | None = None
+    #: accept, to keep accepting rows in a pass whose shift endangers the promise.
+    on_shift: str | None = None
 
     def __post_init__(self) -> None:
         from logifold.voting.rule import check_accuracy
@@ -38,7 +40,8 @@ class RuleSettings:
 
     def goal(self) -> dict[str, Any]:
         """The keywords for `Glued` that are set."""
-        given = {key: getattr(self, key) for key in ("metric", "costs", "prior", "per_class", "strangers")}
+        keys = ("metric", "costs", "prior", "per_class", "strangers", "on_shift")
+        given = {key: getattr(self, key) for key in keys}
         for key in ("costs", "prior"):
             if isinstance(given[key], str) and (key, given[key]) not in (
                 ("prior", "uniform"),

@@ -29,6 +29,7 @@ def fit_rule(society: Membership, rule: Rule, accuracy: float | None, committee:
     if cascade is not None:
         require_members(society, committee, list(evidence.atlas.charts))
         return cascade.fit(evidence, accuracy)
+    evidence = evidence.sound()
     members = [member for member in society.members.values() if member.name in evidence.atlas.charts]
     # An inherited signature says nothing of what a subclass has changed.
     if "signature" not in vars(kind := type(rule)) or rule.signature() is None:

@@ -118,7 +118,8 @@ class Membership:
         trained = self._trained(members[name] for name in charts)
         rows = validation.labels, validation.calibration
         folded = validation.folds is not None
-        return Evidence(Atlas(classes, charts), logits, *rows, trained, validation.groups, out_of_fold=folded)
+        runs = {name: members[name].run_id or members[name].run for name in charts}
+        return Evidence(Atlas(classes, charts), logits, *rows, trained, validation.groups, folded, runs=runs)
 
     def select(self, committee: Committee = None) -> list[str]:
         """The members that a committee stands for. In a list, a run's name stands for all its members."""

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from logifold.errors import LogifoldError, listing
+from logifold.files import local_path
 from logifold.models.calling.batches import Unpack
 from logifold.society.admission.adding import Addition
 from logifold.society.admission.class_changes import change_classes
@@ -53,7 +54,7 @@ class Society(Membership):
         calibration: float = CALIBRATION_SHARE,
         seed: int = 0,
     ) -> None:
-        super().__init__(Path(path).expanduser().absolute())
+        super().__init__(local_path(path, "A society").absolute())
         wanted = None if classes is None else list(check_classes(classes))
         if not self._store.header_path.exists():
             if wanted is not None:

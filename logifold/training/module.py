@@ -54,6 +54,7 @@ class LogifoldModule(LightningModule):
         build: Per run, a module or a function that makes one, for networks that the society cannot rebuild.
         unpack: Gives a batch's ``(inputs, labels)``.
         memory: Bytes of weights that stay loaded between calls of `forward`.
+        log_inputs: Let W&B have pictures of single inputs, and the rows' ids.
 
     Attributes:
         shift: After `gather`, whether the rows that were predicted differ from the validation rows.
@@ -70,10 +71,12 @@ class LogifoldModule(LightningModule):
         unpack: Unpack | None = None,
         *,
         memory: int = MEMORY_BUDGET,
+        log_inputs: bool = False,
     ) -> None:
         super().__init__()
         self.society = society if isinstance(society, Society) else Society(society)
         self.accuracy, self.committee, self.unpack = check_accuracy(accuracy), committee, unpack
+        self.log_inputs = log_inputs
         self._evaluation: Evaluation | None = None
         self.shift: Shift | None = None
         self.estimate: Estimate | None = None
@@ -95,10 +98,6 @@ class LogifoldModule(LightningModule):
             self._evaluation = Evaluation(panel, observed, labels, ids, self.society)
         return self._evaluation
 
-    @evaluation.setter
-    def evaluation(self, evaluation: Evaluation | None) -> None:
-        self._evaluation = evaluation
-
     def __getstate__(self) -> dict[str, Any]:
         # An evaluation reads the society's files through closures, and ddp_spawn pickles the module.
         return super().__getstate__() | {"_evaluation": None, "_pass": Pass(None)}
@@ -107,8 +106,9 @@ class LogifoldModule(LightningModule):
         """Vote on a batch of raw inputs. A member runs only on the rows where the rule needs it."""
         if self._adapts:
             refuse_early_answer()
-        self._refresh()
-        return self._vote([inputs], keep=True)
+        with self._networks.lock:
+            self._refresh()
+            return self._vote([inputs], keep=True)
 
     @property
     def _adapts(self) -> bool:
@@ -127,9 +127,10 @@ class LogifoldModule(LightningModule):
 
     def reasons(self, inputs: Any) -> Reasons:
         """Which members spoke on each input, what they said, and how much each counted."""
-        self._refresh()
-        rule = self._placed_rule()
-        return rule.reasons(self._chunk([inputs], keep=True).logits(rule.device))
+        with self._networks.lock:
+            self._refresh()
+            rule = self._placed_rule()
+            return rule.reasons(self._chunk([inputs], keep=True).logits(rule.device))
 
     def gather(self, predictions: Iterable[Any] | None) -> Vote:
         """Join what ``trainer.predict`` returned into one `Vote` in input order. Call it on every rank."""
@@ -310,7 +311,7 @@ class LogifoldModule(LightningModule):
         scalars = {f"{stage}/{key}": value for key, value in done.scalars().items()}
         # Every rank holds the same values, which their maximum leaves exact.
         self.log_dict(scalars, sync_dist=True, reduce_fx="max")
-        log_views(done, self.trainer, stage, self.unpack)
+        log_views(done, self.trainer, stage, self.unpack, self.log_inputs)
         if has_passing_ranks(self.trainer):
             rules = list(map(self._portable, done.panel.rules.values()))
             self._mail.post(self.trainer, "evaluation", (rules, done.observed, done.labels, done.ids))

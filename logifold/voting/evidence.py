@@ -1,8 +1,8 @@
 """What a rule learns from: every chart's answers on the one validation set."""
 
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from logifold.errors import LogifoldError
 from logifold.voting.outputs import LazyLogits, Logits, take_rows
 from logifold.voting.promise.copies import find_originals, first_alike
-from logifold.voting.targets import Atlas, Targets, owners
+from logifold.voting.targets import Atlas, Targets, flat_target, owners
 
 CALIBRATION_SHARE = 0.5
 
@@ -58,6 +58,7 @@ class Evidence:
         groups: (rows,) a number shared by the rows that belong together, as one patient's do.
         out_of_fold: Whether each row was answered by one fold's model, and new rows are answered by others.
         weights: (rows,) on the CPU, how much each row counts in the glued vote's fit. They are positive.
+        runs: Per chart, the training run that it came from. One that is not listed is a run of its own.
     """
 
     atlas: Atlas
@@ -68,6 +69,7 @@ class Evidence:
     groups: Tensor | None = None
     out_of_fold: bool = False
     weights: Tensor | None = None
+    runs: Mapping[str, str] = field(default_factory=dict)
 
     def rows(self, mask: Tensor) -> "Evidence":
         """The evidence of the rows in a (rows,) mask."""
@@ -113,6 +115,14 @@ class Evidence:
         atlas = Atlas(self.atlas.classes, {name: self.atlas.charts[name] for name in names})
         logits = LazyLogits(atlas.charts, len(self.labels), lambda name, part: self.logits[name][part])
         return replace(self, atlas=atlas, logits=logits, trained=self.trained.intersection(atlas.charts))
+
+    def sound(self) -> "Evidence":
+        """Without the charts that were trained on these rows, as far as the others know their classes."""
+        if not self.trained:
+            return self
+        known = {name: flat_target(targets) for name, targets in self.atlas.charts.items()}
+        covered = frozenset[int]().union(*(known[name] for name in known if name not in self.trained))
+        return self.charts(name for name in known if name not in self.trained or known[name] - covered)
 
     def accuracy(self, chart: str) -> float:
         """The chart's accuracy inside its flat target."""

@@ -1,5 +1,6 @@
 """Running stored members on new inputs, within a bounded memory."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -61,9 +62,14 @@ class Networks:
         self._shells: dict[str, _Shell] = {}
         self._kept: dict[str, Tensor] = {}
         self._kept_bytes = 0
+        #: Members take turns in one module, so threads must take turns too.
+        self.lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_shells": {}, "_kept": {}, "_kept_bytes": 0}
+        return vars(self) | {"_shells": {}, "_kept": {}, "_kept_bytes": 0, "lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=threading.RLock())
 
     def to(self, device: torch.device) -> None:
         """Run on this device from now on."""

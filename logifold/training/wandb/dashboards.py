@@ -41,7 +41,9 @@ class _Inputs:
         return torch.cat([own[0] for own in found]).detach().cpu()
 
 
-def log_views(evaluation: Evaluation, trainer: Trainer, stage: str, unpack: Unpack | None) -> None:
+def log_views(
+    evaluation: Evaluation, trainer: Trainer, stage: str, unpack: Unpack | None, log_inputs: bool
+) -> None:
     """Called on every rank at the end of a pass. Only a W&B logger makes it cost anything."""
     (loader,) = each_loader(trainer.test_dataloaders if stage == "test" else trainer.val_dataloaders)
     # The evaluation's rows are the data set's own only after a whole pass in a known order.
