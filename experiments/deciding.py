@@ -49,6 +49,7 @@ def one_draw(pool: Pool, plain: Any, adapting: Any, seed: int) -> dict[str, floa
     stack.fit(side_by_side(evidence.logits, names), evidence.labels.numpy())
     answers = {"stacking": torch.tensor(stack.predict(side_by_side(test, names)))}
     answers |= {m: Glued(metric=m).fit(evidence).vote(test).prediction for m in ("accuracy", *BY_CLASS)}
+    answers["default"] = Glued().fit(evidence).vote(test).prediction
     figures = {
         f"{m} by {way}": score(m, labels, said, classes) for m in BY_CLASS for way, said in answers.items()
     }

@@ -14,7 +14,8 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import PercentFormatter
 
 from logifold.pools import Pool, read_pool
-from logifold.report.evaluation import Evaluation, Panel
+from logifold.report.evaluation import Evaluation
+from logifold.report.panel import Panel
 from logifold.report.views.survey import Survey
 from logifold.report.views.trust import coverage_view
 from logifold.report.views.view import Plot

@@ -12,7 +12,8 @@ import torch
 
 from logifold import Society
 from logifold.pools import Pool, read_pool
-from logifold.report.evaluation import Evaluation, Panel, fit_rivals
+from logifold.report.evaluation import Evaluation
+from logifold.report.panel import Panel, fit_rivals
 from logifold.training.harvest.growth import Growth
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.rules import make_rule

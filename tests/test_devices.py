@@ -15,7 +15,8 @@ from logifold.data.settings import DataSettings
 from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
 from logifold.models import build_network
-from logifold.report.evaluation import Evaluation, Panel
+from logifold.report.evaluation import Evaluation
+from logifold.report.panel import Panel
 from logifold.training.recipe import Recipe
 from logifold.voting.order.rule import Order
 from tests.deploy.helpers import HALVES, THIN, all_outputs, images, pool, society_with_networks

@@ -10,7 +10,8 @@ from torch import Tensor
 from experiments.outputs import CachedOutputs
 from experiments.rules.peers import PEERS
 from logifold.data.images import Images
-from logifold.report.evaluation import Evaluation, Panel, fit_rivals
+from logifold.report.evaluation import Evaluation
+from logifold.report.panel import Panel, fit_rivals
 from logifold.runs.building import Run
 from logifold.runs.trainers import make_trainer
 from logifold.society.inference.loading import Networks

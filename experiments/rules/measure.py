@@ -16,7 +16,7 @@ from logifold.voting import scores
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import Glued
 from logifold.voting.outputs import Logits
-from logifold.voting.rules import RULES
+from logifold.voting.rules import make_rule
 from logifold.voting.vote import Vote
 
 Record = dict[str, Any]
@@ -35,7 +35,7 @@ def _votes(
         if name == "refined" and not any(map(evidence.atlas.is_full, evidence.atlas.charts)):
             continue
         start = time.process_time()
-        rule = RULES[name]().fit(evidence)
+        rule = make_rule(name).fit(evidence)
         seconds = time.process_time() - start
         yield name, rule.vote(test), seconds
     key = fingerprint(evidence, test)

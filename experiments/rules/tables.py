@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from logifold.voting.rules import RULES
+from logifold.voting.rule import RULES
 
 #: Each score's title, and its decimal places.
 SCORES = {

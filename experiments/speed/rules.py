@@ -12,7 +12,7 @@ import torch
 from experiments.speed.timing import Record, in_turns, ratio, spread
 from logifold.pools import Pool, read_pool
 from logifold.voting.outputs import count_rows
-from logifold.voting.rules import RULES
+from logifold.voting.rules import make_rule
 
 ROUNDS = 7
 ORACLE_ROWS = 100
@@ -36,7 +36,7 @@ def _pool(pool: Pool, oracle: dict[str, Any] | None) -> Record:
     stacks = [torch.stack(group) for group in by_width.values()]
     names = ["glued", "refined"] if any(map(atlas.is_full, atlas.charts)) else ["glued"]
     jobs: dict[str, Any] = {"softmax": lambda: [stack.softmax(-1).mean(0) for stack in stacks]}
-    jobs |= {name: partial(RULES[name]().fit(pool.evidence).vote, test) for name in names}
+    jobs |= {name: partial(make_rule(name).fit(pool.evidence).vote, test) for name in names}
     in_turns(jobs, 1)
     seconds = in_turns(jobs, ROUNDS)
     record: Record = {

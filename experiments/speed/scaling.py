@@ -6,7 +6,7 @@ from typing import Any
 
 from experiments.speed import synthetic
 from experiments.speed.timing import Record, in_turns, ratio, spread
-from logifold.voting.rules import RULES
+from logifold.voting.rules import make_rule
 
 BASE = {"n_charts": 20, "n_rows": 4000, "n_classes": 10}
 
@@ -20,7 +20,7 @@ def measure(settings: argparse.Namespace) -> Record:
     pools = {key: synthetic.evidence(**size, seed=0) for key, size in sizes.items()}
     record: Record = {"base": BASE}
     for name in ("glued", "refined"):
-        rules = {key: RULES[name]() for key in pools}
+        rules = {key: make_rule(name) for key in pools}
         fitting: dict[str, Any] = {key: partial(rules[key].fit, pool) for key, pool in pools.items()}
         voting: dict[str, Any] = {key: partial(rules[key].vote, pool.logits) for key, pool in pools.items()}
         fitting["base"]()

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from os import PathLike
 from typing import Any
@@ -22,16 +22,18 @@ from logifold.society.membership import Committee
 from logifold.society.society import Society
 from logifold.voting.cascade.rule import Cascade
 from logifold.voting.cascade.search import search
+from logifold.voting.cascade.stage import Stage
 from logifold.voting.cascade.trials import Cost, Option
+from logifold.voting.cross_fitting import cross_fitted
+from logifold.voting.deciding.operating_point import OperatingPoint, find_operating_point
 from logifold.voting.deciding.tuning import fit_decision
 from logifold.voting.evidence import Evidence
-from logifold.voting.glued.rule import Glued
+from logifold.voting.glued.rule import plain_glued
 from logifold.voting.outputs import take_rows
 from logifold.voting.rule import Rule
 from logifold.voting.rules import DEFAULT_RULE, make_rule
 
 DEFAULT_LOSS = 0.001
-FOLDS = 4
 #: The rows that the search takes, at least and at most. Between these, as many as hold `SEARCH_VALUES`.
 SEARCH_ROWS = (1000, 6000)
 SEARCH_VALUES = 2**24
@@ -130,13 +132,17 @@ def compress(
             raise LogifoldError("`inputs` must be one batch of raw inputs, as `LogifoldModule` is called on.")
         networks = Networks(society, build)
         networks.to(check_device(device))
-        evidence, members = society.evidence(networks.runnable(society.select(committee))), society.members
+        evidence = society.evidence(networks.runnable(society.select(committee))).sound()
+        members = society.members
         measured = measure_costs(networks, {name: members[name] for name in evidence.atlas.charts}, inputs)
     else:
-        evidence = society.evidence(committee)
+        evidence = society.evidence(committee).sound()
         measured = _given_costs(society, list(evidence.atlas.charts), costs)
     sample, teacher = cross_fit(evidence.distinct().for_choosing(), seed)
-    decision = fit_decision(goal, society.classes, teacher, sample.labels, lambda: teacher)
+    decision = fit_decision(goal, society.classes, teacher, sample.labels, lambda: teacher, sample.groups)
+    point = find_operating_point(sample, teacher)
+    if point and goal.keeps_operating_point:
+        decision = point.decision(teacher)
     options = search(sample, teacher, measured, batch, decision)
 
     def judge(probabilities: Tensor) -> float:
@@ -146,9 +152,8 @@ def compress(
     chosen = _choose(options, DEFAULT_LOSS if loss is None else loss, budget)
 
     def describe(option: Option) -> Choice:
-        vote = Cascade(option.stages).fit(sample.charts(option.order)).vote(sample.logits)
         shares = dict(zip(option.order, option.shares, strict=True))
-        accuracy = judge(vote.probabilities)
+        accuracy = judge(_probabilities(option, sample))
         return Choice(shares, milliseconds=option.cost, loss=max(option.loss, 0.0), accuracy=accuracy)
 
     result = Compression(
@@ -161,7 +166,7 @@ def compress(
         n_rows=len(sample.labels),
         metric=goal.name,
     )
-    save_cascade(society, name, chosen.stages)
+    save_cascade(society, name, _stages_keeping(point, chosen, sample))
     return result
 
 
@@ -187,15 +192,36 @@ def cross_fit(evidence: Evidence, seed: int) -> tuple[Evidence, Tensor]:
             f"Compressing needs {MIN_ROWS} validation rows beside the calibration rows, and there are "
             f"{n_rows}. Use a larger validation set."
         )
+    if evidence.groups is not None and len(evidence.groups.unique()) < 2:
+        raise LogifoldError("Compressing needs 2 groups beside the calibration rows. Add more groups.")
     width = sum(map(len, evidence.atlas.charts.values()))
     order = torch.randperm(n_rows, generator=torch.Generator().manual_seed(seed))
     rows = order[: min(max(SEARCH_VALUES // width, SEARCH_ROWS[0]), SEARCH_ROWS[1])]
-    logits = dict(take_rows(evidence.logits, rows))
-    teacher = torch.empty(len(rows), len(evidence.atlas.classes), dtype=torch.float32)
-    for fold in range(FOLDS):
-        rule = Glued().fit(evidence.rows(order.argsort() % FOLDS != fold))
-        teacher[fold::FOLDS] = rule.vote({name: logits[name][fold::FOLDS] for name in logits}).probabilities
-    return Evidence(evidence.atlas, logits, evidence.labels[rows], evidence.calibration[rows]), teacher
+    sample = replace(
+        evidence,
+        logits=dict(take_rows(evidence.logits, rows)),
+        labels=evidence.labels[rows],
+        calibration=evidence.calibration[rows],
+        groups=None if evidence.groups is None else evidence.groups[rows],
+        weights=None,
+    )
+    return sample, cross_fitted(plain_glued, evidence, seed=seed)[rows]
+
+
+def _probabilities(option: Option, sample: Evidence) -> Tensor:
+    """A cascade's (rows, classes) probabilities."""
+    cascade = Cascade(option.stages, metric="accuracy").fit(sample.charts(option.order))
+    return cascade.vote(sample.logits).probabilities
+
+
+def _stages_keeping(point: OperatingPoint | None, option: Option, sample: Evidence) -> list[Stage]:
+    """The option's stages, with the factors under which they answer as often as the whole society does."""
+    plain = {}
+    if point:
+        probabilities = _probabilities(option, sample)
+        plain = asdict(OperatingPoint.matching(point.chart, point.positions, point.shares, probabilities))
+    first, *rest = option.stages
+    return [replace(first, operating_point=plain), *rest]
 
 
 def check_device(device: str | torch.device) -> torch.device:

@@ -23,6 +23,8 @@ from logifold.voting.outputs import to_logits
 from logifold.voting.promise.row_checks import require_home_rows, warn_if_chance, warn_of_rows
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
+from logifold.voting.shift.alarm import Reference
+from logifold.voting.shift.danger import withholds
 from logifold.voting.targets import Atlas, check_classes, resolve_targets
 from logifold.voting.vote import Vote
 
@@ -46,9 +48,6 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         estimators_: The fitted estimators by name.
         rule_: The fitted rule.
     """
-
-    # A classifier that was pickled by an earlier release has none.
-    cv: Any = None
 
     def __init__(
         self,
@@ -77,12 +76,6 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         check_classification_targets(y)
         everything = Rows.checked(X, y, sample_weight, groups)
         trained = frozenset(name for name, estimator in estimators.items() if was_fitted_on(estimator, X))
-        if trained:
-            warnings.warn(
-                f"These rows were used to train {listing(sorted(trained))}. The vote will trust that too "
-                "much, and promises no accuracy. Fit on other rows, or pass unfitted estimators.",
-                stacklevel=2,
-            )
         fresh = [name for name, estimator in estimators.items() if not _is_fitted(estimator)]
         everything = everything.in_folds(self.cv) if fresh and self.cv is not None else everything
         rows = everything.distinct()
@@ -114,15 +107,25 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         marks = mark_groups(torch.arange(len(positions)) if rows.groups is None else rows.groups)
         weights = None if rows.weights is None else torch.tensor(rows.weights / rows.weights.mean()).float()
         evidence = Evidence(atlas, logits, positions, marks, trained, rows.groups, bool(fresh), weights)
+        _warn_of_trained(evidence)
+        evidence = rule.usable(evidence)
         warn_of_rows(evidence)
         self.rule_ = rule.fit(evidence, accuracy)
+        self._reference = Reference(rule, evidence) if withholds(rule) else None
         self.classes_, self.estimators_ = classes, estimators
         return self
 
     def vote(self, X: Any) -> Vote:
-        """The answers, with their confidence and whether they are accepted. Positions are in `classes_`."""
+        """The answers, with their confidence and whether they are accepted. Positions are in `classes_`.
+
+        With ``accuracy``, no row is accepted if the rows together show a shift that endangers it.
+        """
+        vote = self._vote(X)
+        return vote if self._reference is None else self._reference.guard(vote)
+
+    def _vote(self, X: Any) -> Vote:
         check_is_fitted(self, "rule_")
-        outputs = {name: estimator.predict_proba(X) for name, estimator in self.estimators_.items()}
+        outputs = {name: self.estimators_[name].predict_proba(X) for name in self.rule_.atlas.charts}
         validate_data(self, X, reset=False, skip_check_array=True)
         vote = self.rule_.vote(_logits(self.rule_.atlas, outputs))
         vote.classes = tuple(self.classes_.tolist())
@@ -130,12 +133,12 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The class of each row, (rows,)."""
-        prediction = self.vote(X).prediction
+        prediction = self._vote(X).prediction
         return self.classes_[prediction.numpy()]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """(rows, classes) probabilities, in the order of `classes_`."""
-        probabilities = self.vote(X).probabilities.double()
+        probabilities = self._vote(X).probabilities.double()
         return (probabilities / probabilities.sum(1, keepdim=True)).numpy()
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -207,6 +210,23 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse = all(each.sparse for each in inputs)
         tags.input_tags.allow_nan = all(each.allow_nan for each in inputs)
         return tags
+
+
+def _warn_of_trained(evidence: Evidence) -> None:
+    voting = evidence.sound().trained
+    if left_out := evidence.trained - voting:
+        warnings.warn(
+            f"These rows were used to train {listing(sorted(left_out))}, so the vote leaves that out. Fit "
+            "on other rows, or pass unfitted estimators.",
+            stacklevel=3,
+        )
+    if voting:
+        warnings.warn(
+            f"These rows were used to train {listing(sorted(voting))}, and no other estimator knows all its "
+            "classes. The vote will trust that too much, and promises no accuracy. Fit on other rows, or "
+            "pass unfitted estimators.",
+            stacklevel=3,
+        )
 
 
 def _is_pair(entry: Any) -> bool:

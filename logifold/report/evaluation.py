@@ -2,13 +2,10 @@
 
 from logifold.report.html.page import render
 from logifold.report.outcome import Outcome
-from logifold.report.panel import Observations, Panel, fit_rivals
 from logifold.report.views.assembly import make_views
 from logifold.report.views.comparison import verdict
 from logifold.report.views.view import View
 from logifold.report.words import count
-
-__all__ = ["Evaluation", "Observations", "Panel", "fit_rivals"]
 
 
 class Evaluation(Outcome):

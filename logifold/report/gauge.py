@@ -9,7 +9,7 @@ from torch import Tensor
 from logifold.report.views.survey import varied_first
 from logifold.voting.baselines import class_probabilities
 from logifold.voting.evidence import Evidence
-from logifold.voting.glued.rule import Glued
+from logifold.voting.glued.rule import plain_glued
 from logifold.voting.targets import Atlas, Targets, flat_target
 
 FITTED_ROWS = 1000
@@ -30,14 +30,20 @@ class Standing:
     best_member: float
 
 
+def _shuffled(size: int) -> Tensor:
+    return torch.randperm(size, generator=torch.Generator().manual_seed(0))
+
+
 class Gauge:
-    """Fits the glued vote on some validation rows and scores it on others, always the same ones."""
+    """Fits the glued vote on some validation rows and scores it on others, always the same ones.
+
+    The first measurement moves rows as it must to keep each group, or set of copies, on one side.
+    """
 
     def __init__(self, n_rows: int, n_classes: int) -> None:
         most = max(VALUES // n_classes, 600)
         self.n_fitted = min(FITTED_ROWS, n_rows // 2, most // 3)
-        order = torch.randperm(n_rows, generator=torch.Generator().manual_seed(0))
-        self.rows = order[: min(self.n_fitted + SCORED_ROWS, most)]
+        self.rows = _shuffled(n_rows)[: min(self.n_fitted + SCORED_ROWS, most)]
         self.n_scored = len(self.rows) - self.n_fitted
         self.n_charts = max(min(CHARTS, 16 * VALUES // max(len(self.rows) * n_classes, 1)), 8)
         self._on_fitted: dict[str, float] = {}
@@ -46,6 +52,9 @@ class Gauge:
 
     def measure(self, evidence: Evidence, names: Sequence[str]) -> Standing:
         """The standing of some of the charts. Only newcomers and those that are fitted are read."""
+        names = list(evidence.charts(names).sound().atlas.charts)
+        if not self._on_scored:
+            self._keep_together(evidence.charts(names).units())
         labels, cut = evidence.labels[self.rows], self.n_fitted
         for name in names:
             if name not in self._on_scored:
@@ -69,8 +78,24 @@ class Gauge:
             for rows in (slice(cut), slice(cut, None))
         )
         unmarked = torch.zeros_like(labels[:cut], dtype=torch.bool)
-        vote = Glued().fit(Evidence(voters, fitted, labels[:cut], unmarked)).vote(scored)
+        groups = None if evidence.groups is None else evidence.groups[self.rows[:cut]]
+        vote = plain_glued().fit(Evidence(voters, fitted, labels[:cut], unmarked, groups=groups)).vote(scored)
         return Standing(int((vote.prediction == labels[cut:]).sum()) / self.n_scored, best)
+
+    def _keep_together(self, units: Tensor) -> None:
+        """Draw the rows again, so that none of the (rows,) units is both fitted and scored."""
+        if not self.n_fitted:
+            return
+        place = _shuffled(int(units.max()) + 1).argsort()[units]
+        # The last unit is always scored.
+        last_fitted = min(int(place.sort().values[self.n_fitted - 1]), int(place.max()) - 1)
+        order = _shuffled(len(units))
+        is_fitted = place[order] <= last_fitted
+        fitted = order[is_fitted][: self.n_fitted]
+        scored = order[~is_fitted][: self.n_scored]
+        self.rows = torch.cat([fitted, scored])
+        self.n_fitted = len(fitted)
+        self.n_scored = len(scored)
 
     def _pooled(self, evidence: Evidence, targets: Targets, family: list[str]) -> Tensor:
         """The (rows, targets) logits of a family merged into one, in which those left out still count."""

@@ -11,20 +11,23 @@ from torch import Tensor
 
 from logifold.errors import LogifoldError
 from logifold.report.panel import Observations, Panel
-from logifold.report.words import some
 from logifold.society.society import Society
+from logifold.voting.baselines import class_probabilities
 from logifold.voting.deciding.metrics import METRICS, class_scores, from_tallies, tallies
 from logifold.voting.domains import LEVELS
+from logifold.voting.evidence import Evidence
+from logifold.voting.outputs import CHUNK_VALUES
 from logifold.voting.promise.certificate import disproves
 from logifold.voting.promise.copies import TOLERATED, shared_rows
-from logifold.voting.scores import binary_auroc, log_loss, paired_interval
+from logifold.voting.scores import binary_auroc, log_loss
 from logifold.voting.shift.alarm import Reference, Shift
+from logifold.voting.shift.danger import withholds
 from logifold.voting.shift.estimate import Estimate, estimate_accuracy
 from logifold.voting.vote import Vote
 from logifold.voting.wrong_labels import Suspects
 
-#: Points of recall, as a fraction, that a class must lose for the report to speak of it.
-MUCH_RECALL = 0.1
+#: The validation rows that stand in for rows without labels: at least, and at most.
+STAND_INS = (1000, 10_000)
 #: The most rows that are listed as wrongly labelled, and the fewest rows or groups that can tell.
 MOST_SUSPECTS, FEWEST_JUDGES = 1000, 8
 
@@ -55,10 +58,10 @@ class Outcome:
     validation_ids: list[str] | None = field(default=None, repr=False)
     read_validation: Callable[[Tensor], Tensor | None] | None = field(default=None, repr=False)
 
-    @property
+    @cached_property
     def vote(self) -> Vote:
-        """The chosen rule's answers."""
-        return self.observed.vote
+        """The chosen rule's answers. None is accepted if their shift endangers the wanted accuracy."""
+        return self.shift.applied(self.observed.vote) if withholds(self.panel.rule) else self.observed.vote
 
     @property
     def predictions(self) -> dict[str, Tensor]:
@@ -95,17 +98,46 @@ class Outcome:
     @cached_property
     def scores(self) -> dict[str, dict[str, float]]:
         """Per method, each named metric, and the goal's function or mean cost if it has one."""
-        if (labels := self.labels) is None:
+        if self.labels is None:
             return {}
-        goal, classes, scores = self.panel.rule.goal, self.vote.classes, {}
-        for method, said in self.predictions.items():
-            counts = tallies(labels, said, len(classes))
-            scores[method] = {metric: from_tallies(metric, counts) for metric in METRICS}
-            if goal.costs is not None or callable(goal.metric):
-                scores[method][goal.name] = goal.judge(labels, said, classes) * (
-                    1 if goal.costs is None else -1
-                )
+        return {method: self._scores(said) for method, said in self.predictions.items()}
+
+    def _scores(self, said: Tensor) -> dict[str, float]:
+        """The scores of (rows,) answers."""
+        assert self.labels is not None
+        goal = self.panel.rule.goal
+        counts = tallies(self.labels, said, len(self.vote.classes))
+        scores = {metric: from_tallies(metric, counts) for metric in METRICS}
+        if goal.costs is not None or callable(goal.metric):
+            sign = 1 if goal.costs is None else -1
+            scores[goal.name] = sign * goal.judge(self.labels, said, self.vote.classes)
         return scores
+
+    @cached_property
+    def _stand_ins(self) -> Evidence:
+        evidence = self.panel.evidence
+        room = CHUNK_VALUES // sum(map(len, evidence.atlas.charts.values()))
+        return evidence.at_most(min(max(room, STAND_INS[0]), STAND_INS[1]))
+
+    @cached_property
+    def cross_fitted(self) -> "Outcome | None":
+        """The outcome on validation rows, each answered by fits that never saw it, if they can be split."""
+        if not self._stand_ins.units().any():
+            return None
+        return Outcome(self.panel, self.panel.cross_fit(self._stand_ins), self._stand_ins.labels.cpu())
+
+    def validation_scores(self) -> dict[str, Any] | None:
+        """How many ``rows`` are `cross_fitted`, and the scores of the ``methods`` and the ``charts``."""
+        if (outcome := self.cross_fitted) is None:
+            return None
+        atlas = self._stand_ins.atlas
+        charts = {
+            name: outcome._scores(
+                class_probabilities(atlas, name, self._stand_ins.logits[name]).argmax(1).cpu()
+            )
+            for name in atlas.charts
+        }
+        return {"rows": len(outcome.vote), "methods": outcome.scores, "charts": charts}
 
     def per_class(self) -> list[dict[str, Any]]:
         """Each class's rows, and the vote's recall, precision and F1 on it. There must be labels."""
@@ -121,27 +153,9 @@ class Outcome:
             for place, (name, size) in enumerate(zip(self.vote.classes, own[1].tolist(), strict=True))
         ]
 
-    def recall_lost(self) -> str | None:
-        """A sentence if the vote gives up much of a rare class that the best chart finds."""
-        goal, atlas = self.panel.rule.goal, self.panel.evidence.atlas
-        if self.labels is None or goal.moves_answers or not atlas.is_complete(self.panel.best_chart):
-            return None
-        sizes, lost = self.panel.evidence.labels.bincount(minlength=len(atlas.classes)).tolist(), []
-        for position, row in enumerate(self.per_class()):
-            is_rare = sizes[position] < 0.75 * sum(sizes) / len(sizes)
-            if row["rows"] and is_rare and row["best_chart_recall"] - row["recall"] >= MUCH_RECALL:
-                rows = self.labels == position
-                best, own = (said[rows] for said in (self.predictions["best_chart"], self.vote.prediction))
-                if paired_interval(best == position, own == position, 1 - 0.05 / len(sizes))[1] > 0:
-                    lost.append(
-                        f"{row['class']!r} ({row['recall']:.0%}, from {row['best_chart_recall']:.0%})"
-                    )
-        return (
-            f"The vote finds less than the best chart does of {some(lost, 4)}, since it learns which "
-            f"classes are rare. If they matter as much as the others, set metric=balanced_accuracy."
-            if lost
-            else None
-        )
+    def operating_point(self) -> dict[str, Any] | None:
+        """The ``chart`` whose operating point the vote keeps, for which ``classes``, and a ``message``."""
+        return self.panel.rule.summary().get("operating_point")
 
     @cached_property
     def _reference(self) -> Reference:
@@ -150,7 +164,7 @@ class Outcome:
     @cached_property
     def shift(self) -> Shift:
         """Whether these rows differ from the validation rows. It needs no labels."""
-        return self._reference.compare(self._reference.totals(self.vote))
+        return self._reference.compare(self._reference.totals(self.observed.vote))
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -200,10 +214,14 @@ class Outcome:
         return shared if shared > TOLERATED * len(keys) else 0
 
     def promise(self) -> dict[str, Any] | None:
-        """The rule's promise, if it has one, and whether these labels have ``disproved`` it."""
+        """The rule's promise, if it has one, and whether these labels have ``disproved`` it.
+
+        It is judged on the rows that pass its threshold, whether or not a shift has withheld them.
+        """
         if not (promise := self.panel.rule.summary().get("promise")):
             return None
-        vote, scopes = self.vote, {"": self.vote.accepted}
+        vote = self.observed.vote
+        scopes = {"": vote.accepted}
         if self.labels is None or not promise.get("certified"):
             return {**promise, "disproved": False}
         if promise.get("classes"):
@@ -211,9 +229,12 @@ class Outcome:
             scopes = {f" of {vote.classes[c]!r}": vote.accepted & (vote.prediction == c) for c in answered}
         for scope, rows in scopes.items():
             if disproves(right := self.is_right(vote.prediction)[rows], promise["accuracy"], len(scopes)):
+                answers = (
+                    "answers that would have been accepted" if self.shift.withheld else "accepted answers"
+                )
                 message = (
                     f"The promise does not hold on these rows: {share(right):.2%} of the {len(right):,} "
-                    f"accepted answers{scope} are right, which falls short of "
+                    f"{answers}{scope} are right, which falls short of "
                     f"{100 * promise['accuracy']:.10g}% by more than chance. They differ from the "
                     f"validation rows, or a chart was trained on those."
                 )
@@ -270,12 +291,15 @@ class Outcome:
             report["complete_average"] = accuracy.pop("complete_average", None)
             report |= {"accuracy": accuracy, "accepted_accuracy": scalars.get("accepted_accuracy")}
             report |= {"scores": self.scores, "log_loss": scalars["log_loss"], "auroc": scalars.get("auroc")}
-            report |= {"per_class": self.per_class(), "recall_lost": self.recall_lost()}
+            report |= {"per_class": self.per_class()}
+        else:
+            report["cross_fitted"] = self.validation_scores()
         report |= {"metric": rule.goal.name, "prior": self.vote.prior}
         report |= {"shift": self.shift.summary(), "estimate": self.estimate.summary()}
         report["levels"] = self.levels()
         for each in reversed(self.panel.rules.values()):
             report |= each.summary()
+        report["operating_point"] = self.operating_point()
         if promise := self.promise():
             report["promise"] = promise
         return report

@@ -1,5 +1,6 @@
 """The vote, its rivals and the plain baselines, answering the same rows."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from logifold.errors import LogifoldError
 from logifold.voting.baselines import average, baseline_predictions, class_probabilities, overall_score
+from logifold.voting.cross_fitting import held_out
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import Glued
 from logifold.voting.outputs import LOG_ZERO, Logits, chunks, count_rows
 from logifold.voting.promise.copies import row_keys
-from logifold.voting.rule import Rule
-from logifold.voting.rules import RIVALS
+from logifold.voting.rule import RIVALS, Rule
+from logifold.voting.rules import make_rule
 from logifold.voting.targets import Atlas, resolve_targets
 from logifold.voting.vote import Vote
 
@@ -66,6 +68,7 @@ class Panel:
     """The chosen rule, its rivals and the baselines, all fitted to the same evidence."""
 
     def __init__(self, evidence: Evidence, rule: Rule, rivals: Sequence[Rule]) -> None:
+        evidence = rule.usable(evidence)
         self.evidence, self.rule = evidence, rule
         self.rules = {each.name: each for each in (rule, *rivals)}
         ranked = sorted(evidence.atlas.charts, key=lambda chart: -overall_score(evidence, chart, rule.goal))
@@ -100,6 +103,26 @@ class Panel:
     def observe(self, logits: Logits) -> Observations:
         """Let every method answer a whole pass. The result is on the CPU."""
         return self.conclude(self.observe_part(logits))
+
+    def cross_fit(self, evidence: Evidence) -> Observations:
+        """Let every method answer validation rows, each fitted and chosen without the row and its group."""
+        # This only gives the tensors their shapes, and the signals that a fold's fit may lack.
+        whole = self.observe(evidence.logits)
+        whole = whole[torch.arange(len(whole.vote))]
+        for held in held_out(evidence):
+            placed = held.to(evidence.labels.device)
+            others = evidence.rows(~placed)
+            with warnings.catch_warnings(action="ignore"):
+                rule, *rivals = (make_rule(each).fit(others, each.accuracy) for each in self.rules.values())
+                panel = Panel(others, rule, rivals)
+            panel.leaders = self.leaders
+            part = panel.observe(evidence.rows(placed).logits)
+            for key, values in part.columns.items():
+                whole.columns[key][held] = values
+            for key, values in vars(part.vote).items():
+                if isinstance(values, Tensor) and getattr(whole.vote, key) is not None:
+                    getattr(whole.vote, key)[held] = values
+        return whole
 
     def conclude(self, observed: Observations) -> Observations:
         """Settle the answers that depend on the whole pass, once its parts are joined."""

@@ -1,17 +1,26 @@
 """The tables that a command prints at its end."""
 
+from typing import Any
+
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
+from rich.text import Text
 
 from logifold.report.evaluation import Evaluation
 from logifold.report.views.comparison import verdict
 from logifold.report.words import method_name, metric_words, mix_words, percent
+from logifold.voting.deciding.goal import Goal
 from logifold.voting.deciding.metrics import METRICS
+
+#: With more charts than this, the best are listed.
+MOST_CHARTS = 40
 
 
 def print_evaluation(evaluation: Evaluation, console: Console) -> None:
     """Print the paper's table by level, then every method's scores, then whatever else should be known."""
-    if levels := evaluation.levels():
+    panel = evaluation.panel
+    # Without labels, the table of a rule that was not used compares nothing.
+    if (evaluation.labels is not None or panel.levelled is panel.rule) and (levels := evaluation.levels()):
         title = f"The {method_name(evaluation.panel.levelled.name)}"
         table = Table("level", "accuracy", "in the certain part", "certain part", title=title)
         for row in levels:
@@ -19,16 +28,13 @@ def print_evaluation(evaluation: Evaluation, console: Console) -> None:
             table.add_row(f"{row['level']:.4f}", *map(percent, shares))
         console.print(table)
     if scores := evaluation.scores:
-        keys = list(next(iter(scores.values())))
-        table = Table("method", *map(metric_words, keys), title=f"{len(evaluation.vote):,} rows")
-        for method, own in scores.items():
-            table.add_row(
-                method_name(method), *(percent(own[k]) if k in METRICS else f"{own[k]:.4g}" for k in keys)
-            )
-        console.print(table)
+        methods = [(method_name(method), each) for method, each in scores.items()]
+        console.print(_score_table(f"{len(evaluation.vote):,} rows", methods))
         console.print(verdict(evaluation))
-    if lost := evaluation.recall_lost():
-        console.print(lost, style="bold red")
+    elif validation := evaluation.validation_scores():
+        console.print(_validation_table(validation, panel.rule.goal))
+    if point := evaluation.operating_point():
+        console.print(point["message"])
     if evaluation.shift.is_unexpected(evaluation.panel.rule):
         console.print(evaluation.shift.message, style="bold red")
     if evaluation.labels is None:
@@ -39,3 +45,28 @@ def print_evaluation(evaluation: Evaluation, console: Console) -> None:
         console.print(promise["message"], style="bold red" if promise["disproved"] else None)
     if evaluation.panel.rule.accuracy is not None or evaluation.panel.rule.goal.strangers:
         console.print(f"Accepted: {percent(evaluation.scalars()['coverage'])} of the rows.")
+
+
+def _validation_table(validation: dict[str, Any], goal: Goal) -> Table:
+    """The methods' cross-fitted scores, and under them each chart's, best first."""
+    methods = [(method_name(method), scores) for method, scores in validation["methods"].items()]
+    charts = sorted(
+        validation["charts"].items(), key=lambda item: item[1][goal.name], reverse=goal.costs is None
+    )
+    table = _score_table(
+        f"{validation['rows']:,} validation rows, cross-fitted", methods, charts[:MOST_CHARTS]
+    )
+    if len(charts) > MOST_CHARTS:
+        table.caption = f"report.json has all {len(charts):,} charts."
+    return table
+
+
+def _score_table(title: str, *sections: list[tuple[str, dict[str, float]]]) -> Table:
+    keys = list(sections[0][0][1])
+    table = Table(Column("method", overflow="fold"), *map(metric_words, keys), title=title)
+    for section in sections:
+        for name, scores in section:
+            cells = (percent(scores[key]) if key in METRICS else f"{scores[key]:.4g}" for key in keys)
+            table.add_row(Text(name), *cells)
+        table.add_section()
+    return table

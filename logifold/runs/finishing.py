@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from rich.console import Console
 
 from logifold.pools import Pool
-from logifold.report.evaluation import Evaluation, Panel, fit_rivals
+from logifold.report.evaluation import Evaluation
+from logifold.report.panel import Panel, fit_rivals
 from logifold.report.results import result_files, write_files
 from logifold.report.terminal import print_evaluation
 from logifold.runs.vote_settings import VoteSettings

@@ -56,7 +56,7 @@ class RuleSettings:
         from logifold.voting.rules import make_rule
 
         rule, goal = make_rule(self.rule), self.goal()
-        if goal and not isinstance(rule, CertifiedRule):
+        if goal.keys() - {"on_shift"} and not isinstance(rule, CertifiedRule):
             raise LogifoldError(
                 f"`{next(iter(goal))}` needs calibrated probabilities, which the {self.rule} vote does not "
                 "give. Use rule=glued."

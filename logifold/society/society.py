@@ -29,7 +29,8 @@ from logifold.society.summary import summary_html
 from logifold.voting.evidence import CALIBRATION_SHARE, mark_calibration
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
-from logifold.voting.shift.alarm import FALSE_ALARMS
+from logifold.voting.shift.alarm import FALSE_ALARMS, FEWEST_ROWS, Reference
+from logifold.voting.shift.danger import withholds
 from logifold.voting.shift.monitor import Monitor
 from logifold.voting.targets import ClassName, NamedTargets, check_classes
 from logifold.voting.vote import Reasons, Vote
@@ -126,10 +127,16 @@ class Society(Membership):
         accuracy: float | None = None,
         committee: Committee = None,
     ) -> Vote:
-        """Vote on each member's (rows, outputs) answers to new inputs, of the kind that it declared."""
+        """Vote on each member's (rows, outputs) answers to new inputs, of the kind that it declared.
+
+        With ``accuracy``, no row is accepted if the rows together show a shift that endangers it.
+        """
         with self.snapshot():
             fitted = self.fit(rule, accuracy, committee)
-            return fitted.vote(self._logits(outputs, fitted))
+            vote = fitted.vote(self._logits(outputs, fitted))
+            if not withholds(fitted) or len(vote) < FEWEST_ROWS:
+                return vote
+            return Reference(fitted, self.evidence(list(fitted.atlas.charts))).guard(vote)
 
     def reasons(
         self,

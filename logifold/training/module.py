@@ -20,7 +20,8 @@ from logifold.models.calling.batches import (
     split_batch,
     tensors_in,
 )
-from logifold.report.evaluation import Evaluation, Observations, Panel, fit_rivals
+from logifold.report.evaluation import Evaluation
+from logifold.report.panel import Observations, Panel, fit_rivals
 from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.inference.bodies import Body, shared_bodies
 from logifold.society.inference.chunk import Chunk
@@ -29,13 +30,21 @@ from logifold.society.member import Member
 from logifold.society.membership import Committee
 from logifold.society.rows.loaders import label_reader
 from logifold.society.society import Society
-from logifold.training.passes import BatchVote, Pass, plan_pass, refuse_early_answer, warn_without_datamodule
+from logifold.training.passes import (
+    BatchVote,
+    Pass,
+    ShiftWatch,
+    plan_pass,
+    refuse_early_answer,
+    require_datamodule,
+)
 from logifold.training.ranks import from_every_rank, has_passing_ranks, on_rank_zero
 from logifold.training.transport import Mailbox, reach_society
 from logifold.training.wandb.dashboards import log_views
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
 from logifold.voting.shift.alarm import Reference, Shift
+from logifold.voting.shift.danger import withholds
 from logifold.voting.shift.estimate import Estimate, estimate_accuracy
 from logifold.voting.vote import Reasons, Vote
 
@@ -49,7 +58,8 @@ class LogifoldModule(LightningModule):
     Args:
         society: A society, or its folder.
         rule: ``glued``, ``refined``, or a `Rule` such as ``Glued(metric="macro_f1")``.
-        accuracy: The accuracy wanted among the accepted answers.
+        accuracy: The accuracy wanted among the accepted answers. A Trainer's pass accepts none if its shift
+            endangers that. A direct call judges each row alone: give its votes to a `Monitor`.
         committee: Who votes, if not all the active members.
         build: Per run, a module or a function that makes one, for networks that the society cannot rebuild.
         unpack: Gives a batch's ``(inputs, labels)``.
@@ -145,12 +155,17 @@ class LogifoldModule(LightningModule):
             [batch if isinstance(batch, Vote) else batch.result() for batch in predictions]
         )
         vote, rule = self._in_input_order(mine), self._rules["fitted"]
-        reference = Reference(rule, self.society.evidence(list(rule.atlas.charts)))
+        reference = self._reference(rule)
         self.shift = reference.compare(reference.totals(vote))
         self.estimate = estimate_accuracy(reference, vote, self.shift)
-        if self.trainer.is_global_zero and self.shift.is_unexpected(rule):
+        # A pass that withheld its rows has said so itself.
+        is_told = self._pass.watch is not None and self._pass.watch.shift.withheld
+        if self.trainer.is_global_zero and self.shift.is_unexpected(rule) and not is_told:
             warnings.warn(self.shift.message, stacklevel=2)
-        return vote
+        return self.shift.applied(vote)
+
+    def _reference(self, rule: Rule) -> Reference:
+        return Reference(rule, self.society.evidence(list(rule.atlas.charts)))
 
     def _in_input_order(self, mine: Vote) -> Vote:
         order, shares = self._pass.in_input_order(self.trainer, len(mine), mine)
@@ -173,7 +188,8 @@ class LogifoldModule(LightningModule):
     validation_step = test_step
 
     def predict_step(self, batch: Any, batch_idx: int) -> BatchVote:
-        self._pass.promised.append(promise := BatchVote(refuse_early_answer if self._adapts else self._flush))
+        promise = BatchVote(refuse_early_answer if self._adapts else self._flush, self._pass.watch)
+        self._pass.promised.append(promise)
         if has_passing_ranks(self.trainer):
             self._pass.answered.append(promise)
         self._queue((self.unpack or split_batch)(batch)[0])
@@ -199,6 +215,11 @@ class LogifoldModule(LightningModule):
             places = torch.searchsorted(torch.cat(from_every_rank(self.trainer, rows)).unique(), rows)
             for promise, vote in self._pass.unsettled:
                 promise._settle(whole[places[start : (start := start + len(vote))]])
+        if (watch := self._pass.watch) is not None:
+            watch.join_ranks(self.trainer)
+            self.shift = watch.shift
+            if self.trainer.is_global_zero and watch.shift.withheld:
+                warnings.warn(watch.shift.message, stacklevel=1)
         if has_passing_ranks(self.trainer):
             # Lightning returns no predictions from such ranks.
             self._mail.post(
@@ -240,12 +261,14 @@ class LogifoldModule(LightningModule):
         if not self.trainer.is_global_zero:
             with self.society.snapshot(weights=True) as self._hold:
                 pass
-        warn_without_datamodule(self, self._voters.values())
+        require_datamodule(self, self._voters.values())
         rule, self._reader = self._placed_rule(), label_reader(self.society.classes, loader)
         self._pass, self._bodies = planned, None
         if compare:
             evidence = self.society.evidence(list(rule.atlas.charts))
             self._pass.panel = Panel(evidence, rule, [rival.to(rule.device) for rival in rivals])
+        elif withholds(rule):
+            self._pass.watch = ShiftWatch(self._reference(rule))
 
     def _placed_rule(self) -> Rule:
         self._networks.to(self.device)
@@ -285,6 +308,8 @@ class LogifoldModule(LightningModule):
             state.observed.append(state.panel.observe_part(logits))
         elif batches:
             vote, start = self._vote(batches).to("cpu"), 0
+            if state.watch is not None:
+                state.watch.add(vote)
             for promise, size in zip(promised, map(count_inputs, batches), strict=True):
                 part = vote[start : (start := start + size)]
                 if self._adapts:

@@ -1,6 +1,5 @@
 """One pass of a Trainer over a loader, whose batches wait so that each member is loaded once for many."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,17 +11,52 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from logifold.errors import LogifoldError, listing
 from logifold.models.calling.hooks import own_hooks
-from logifold.report.evaluation import Observations, Panel
+from logifold.report.panel import Observations, Panel
 from logifold.society.member import Member
 from logifold.society.rows.loaders import first_of_each, planned_rows
 from logifold.training.ranks import each_loader, from_every_rank
+from logifold.voting.shift.alarm import Reference, Shift
 from logifold.voting.vote import Vote
 
 
-class BatchVote:
-    """What `predict_step` returns: a batch's `Vote`, computed with its whole chunk or when first read."""
+class ShiftWatch:
+    """The shift of the rows that a pass has answered so far, from their sums alone."""
 
-    def __init__(self, flush: Callable[[], None]) -> None:
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self._totals: Tensor | None = None
+        self._shift: Shift | None = Shift("none", 0)
+
+    def add(self, vote: Vote) -> None:
+        """Count some more rows."""
+        totals = self._reference.totals(vote)
+        self._totals = totals if self._totals is None else self._totals + totals
+        self._shift = None
+
+    def join_ranks(self, trainer: Trainer) -> None:
+        """Count the other ranks' rows too. Call it once, on every rank."""
+        shares = [totals for totals in from_every_rank(trainer, self._totals) if totals is not None]
+        if shares:
+            self._totals = torch.stack(shares).sum(0)
+            self._shift = None
+
+    @property
+    def shift(self) -> Shift:
+        """The finding on all the rows counted."""
+        if self._shift is None:
+            assert self._totals is not None
+            self._shift = self._reference.compare(self._totals)
+        return self._shift
+
+
+class BatchVote:
+    """What `predict_step` returns: a batch's `Vote`, computed with its whole chunk or when first read.
+
+    Whether its rows are accepted goes by all the rows that the pass has answered when it is read.
+    """
+
+    def __init__(self, flush: Callable[[], None], watch: ShiftWatch | None = None) -> None:
+        self._watch = watch
         self._flush: Callable[[], None] | None = flush
         self._vote: Vote | None = None
 
@@ -31,7 +65,7 @@ class BatchVote:
         if self._flush is not None:
             self._flush()
         assert self._vote is not None
-        return self._vote
+        return self._vote if self._watch is None else self._watch.shift.applied(self._vote)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Saved or copied, it is a plain `Vote`, without the chunk that its tensors are views of."""
@@ -54,6 +88,7 @@ class Pass:
 
     rows: list[int] | None
     panel: Panel | None = None
+    watch: ShiftWatch | None = None
     waiting: list[Any] = field(default_factory=list)
     waiting_bytes: int = 0
     promised: list[BatchVote] = field(default_factory=list)
@@ -94,12 +129,12 @@ def plan_pass(trainer: Trainer, loaders: Any, predicting: bool) -> tuple[Any, Pa
     return loader, Pass(rows)
 
 
-def warn_without_datamodule(module: LightningModule, members: Iterable[Member]) -> None:
+def require_datamodule(module: LightningModule, members: Iterable[Member]) -> None:
     """A data module's batch hooks belong to the data, and its loaders alone give other inputs."""
     needed = {member.lineage.settings.get("datamodule") for member in members} - {None}
     if needed and not own_hooks(getattr(module.trainer, "datamodule", None)) and not own_hooks(module):
-        warnings.warn(
+        raise LogifoldError(
             f"Some members were validated on inputs that the batch hooks of {listing(needed)} had changed, "
-            "and these inputs pass through no such hook. Give the Trainer `datamodule`, not its loader.",
-            stacklevel=1,
+            "and these inputs pass through no such hook. Give the Trainer `datamodule`, not its loader. "
+            "If the inputs have been changed in that way already, call the module on them directly."
         )

@@ -101,6 +101,11 @@ class Evidence:
         charts = ((self.logits[name], targets) for name, targets in self.atlas.charts.items())
         return find_originals(charts, self.labels, len(self.atlas.classes))
 
+    def units(self) -> Tensor:
+        """(rows,) numbers from 0, on the CPU, shared by the rows that stay together: a group, or copies."""
+        first = self.originals() if self.groups is None else self.groups.cpu()
+        return first.unique(return_inverse=True)[1]
+
     def distinct(self) -> "Evidence":
         """The evidence with one row of each set of copies."""
         first = self.originals() == torch.arange(len(self.labels))

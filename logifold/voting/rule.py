@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from logifold.errors import LogifoldError
-from logifold.voting.deciding.goal import Goal
+from logifold.voting.deciding.goal import Goal, check_on_shift
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits, chunks
 from logifold.voting.targets import Atlas
@@ -44,6 +45,9 @@ class Rule(nn.Module, ABC):
 
     A class that sets `name` and needs no arguments can be asked for as ``rule="name"``, unless a built-in
     rule has that name. With ``class Mine(Rule, rival=True)`` every report shows it beside the chosen rule.
+
+    Args:
+        on_shift: ``accept`` keeps accepting rows in a pass whose shift endangers the wanted accuracy.
     """
 
     #: The rule's key in a report.
@@ -52,6 +56,11 @@ class Rule(nn.Module, ABC):
     accuracy: float | None
     #: What its answers aim at, and so what a report judges every method by.
     goal: Goal = Goal()
+
+    def __init__(self, *, on_shift: str | None = None) -> None:
+        super().__init__()
+        if on_shift is not None:
+            self.goal = replace(self.goal, on_shift=check_on_shift(on_shift))
 
     def __init_subclass__(cls, rival: bool = False, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -92,8 +101,13 @@ class Rule(nn.Module, ABC):
     def prepare(self) -> None:
         """Derive whatever `forward` needs from ``self.atlas`` and the buffers, after fitting or restoring."""
 
+    def usable(self, evidence: Evidence) -> Evidence:
+        """The charts that may vote. One that was trained on the rows would be trusted too much."""
+        return evidence.sound()
+
     def fit(self, evidence: Evidence, accuracy: float | None = None) -> Self:
         """Fit to the evidence, at a wanted accuracy if one is given."""
+        evidence = self.usable(evidence)
         evidence.atlas.require_cover()
         self.atlas, self.accuracy = evidence.atlas, check_accuracy(accuracy)
         # A Trainer evaluates in inference mode and perhaps under autocast; fitting must feel neither.

@@ -6,9 +6,7 @@ from importlib import import_module
 
 from logifold import voting
 from logifold.errors import LogifoldError, listing
-from logifold.voting.rule import RIVALS as RIVALS
-from logifold.voting.rule import RULES as RULES
-from logifold.voting.rule import Rule
+from logifold.voting.rule import RULES, Rule
 
 DEFAULT_RULE = "glued"
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from logifold.voting.cross_fitting import cross_fitted
 from logifold.voting.evidence import Evidence
-from logifold.voting.glued.rule import Glued
+from logifold.voting.glued.rule import plain_glued
 from logifold.voting.targets import ClassName
 
 #: The rows that each fit takes at most.
@@ -35,7 +35,8 @@ class Suspects:
     @classmethod
     def of(cls, evidence: Evidence) -> "Suspects":
         """Rank by the label's probability."""
-        probabilities, labels = cross_fitted(Glued, evidence, most=FITTED_ROWS), evidence.labels.cpu()
+        probabilities = cross_fitted(plain_glued, evidence.sound(), most=FITTED_ROWS)
+        labels = evidence.labels.cpu()
         own = probabilities.gather(1, labels[:, None])[:, 0]
         other, likelier = probabilities.scatter_(1, labels[:, None], -1).max(1)
         rows = own.argsort(stable=True)

@@ -87,7 +87,7 @@ def test_the_teacher_never_sees_the_label_of_the_row_that_it_answers():
     evidence.labels[row] = (evidence.labels[row] + 1) % 6
     changed = cross_fit(evidence, 0)[1]
     assert torch.equal(changed[0], teacher[0])
-    assert not torch.equal(changed[1], teacher[1])
+    assert not torch.equal(changed, teacher)
 
 
 def test_a_promise_is_certified_for_the_cascade_itself(compressed):

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from logifold.report.evaluation import Evaluation, Panel, fit_rivals
+from logifold.report.evaluation import Evaluation
+from logifold.report.panel import Panel, fit_rivals
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.rules import make_rule
 from logifold.voting.targets import Atlas, owners, resolve_targets

@@ -9,8 +9,9 @@ import torch
 from sklearn.metrics import confusion_matrix
 
 from logifold import Rule, Society, Vote
-from logifold.report.evaluation import Evaluation, Observations
+from logifold.report.evaluation import Evaluation
 from logifold.report.gauge import Gauge
+from logifold.report.panel import Observations
 from logifold.report.views.comparison import verdict
 from logifold.report.views.history import lineage_view
 from logifold.report.views.survey import varied_first

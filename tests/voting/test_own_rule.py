@@ -1,21 +1,19 @@
-"""A rule from one file is known by its name, stored, reopened and reported. Old pickles still vote."""
+"""A rule from one file is known by its name, stored, reopened and reported."""
 
 import json
-import pickle
-from pathlib import Path
 
-import numpy as np
 import pytest
 from rich.console import Console
 
 from logifold import Glued, Society
 from logifold.errors import LogifoldError
-from logifold.report.evaluation import Evaluation, Panel, fit_rivals
+from logifold.report.evaluation import Evaluation
+from logifold.report.panel import Panel, fit_rivals
 from logifold.report.results import result_files
 from logifold.report.terminal import print_evaluation
-from logifold.voting.rules import RIVALS, RULES, make_rule
+from logifold.voting.rule import RIVALS, RULES
+from logifold.voting.rules import make_rule
 from tests.deploy.helpers import THIN, pool, society_of
-from tests.voting.release_classifiers import answers
 from tests.voting.toy_rule import Champion
 
 
@@ -60,17 +58,3 @@ def test_a_subclass_takes_no_built_in_name_and_is_a_rival_only_if_it_says_so():
     finally:
         del RULES["quiet"], RULES["loud"]
         RIVALS.discard("loud")
-
-
-@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
-def test_classifiers_pickled_with_the_release_give_the_same_answers():
-    pytest.importorskip("numpy._core", reason="this NumPy cannot read what NumPy 2 pickled")
-    stored = pickle.loads(
-        (Path(__file__).parents[1] / "fixtures/release-f288123/classifiers.pkl").read_bytes()
-    )
-    assert len(stored) == 6 and stored["glued", 0.95][0].rule_.summary()["promise"]["certified"]
-    for classifier, expected in stored.values():
-        found = answers(classifier)
-        assert found.keys() == expected.keys()
-        for key, values in expected.items():
-            np.testing.assert_allclose(found[key], values, atol=1e-5)

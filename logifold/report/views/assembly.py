@@ -11,38 +11,25 @@ from logifold.report.views.mistakes import confusion_view, gallery_view, wrong_l
 from logifold.report.views.survey import Survey
 from logifold.report.views.trust import answers_view, coverage_view, reliability_view
 from logifold.report.views.view import View
-from logifold.voting.outputs import CHUNK_VALUES
-
-#: The validation rows that stand in for rows without labels: at least, and at most.
-STAND_INS = (1000, 10_000)
 
 
 def make_views(outcome: Outcome) -> dict[str, View]:
-    """The views that apply. Without labels, those that need them are drawn from the validation rows."""
-    panel, labelled = outcome.panel, outcome
-    if outcome.labels is None:
-        room = CHUNK_VALUES // sum(map(len, panel.evidence.atlas.charts.values()))
-        sample = panel.evidence.at_most(min(max(room, STAND_INS[0]), STAND_INS[1]))
-        labelled = Outcome(panel, panel.observe(sample.logits), sample.labels)
+    """The views that apply. Without labels, those that need them are cross-fitted on validation rows."""
+    panel = outcome.panel
+    labelled = outcome.cross_fitted if outcome.labels is None else outcome
     survey = Survey.of(panel.evidence)
     society, voters = outcome.society, panel.evidence.atlas.charts
     family = panel.evidence if society is None else with_ancestors(society, voters)
     accuracy = {name: survey.accuracy.get(name) or family.accuracy(name) for name in family.atlas.charts}
-    scored = {
-        "methods": methods_view(labelled),
-        "levels": levels_view(labelled),
-        "classes": classes_view(labelled),
-        "coverage": coverage_view(labelled),
-        "reliability": reliability_view(labelled),
-        "contributions": contributions_view(labelled, survey),
-        "confusion": confusion_view(labelled),
-    }
-    if labelled is not outcome:
-        scored = {
+    scored = {} if labelled is None else _scored_views(labelled, survey)
+    if labelled is not None and labelled is not outcome:
+        if panel.levelled is not panel.rule:
+            del scored["levels"]
+        titled = {
             key: view and replace(view, title=f"{view.title}, on validation") for key, view in scored.items()
         }
+        scored = {"answers": answers_view(outcome, labelled), **titled}
     views = {
-        "answers": answers_view(outcome, labelled) if labelled is not outcome else None,
         **scored,
         "atlas": atlas_view(panel.evidence.atlas, survey),
         "tree": tree_view(panel, survey.accuracy),
@@ -53,3 +40,15 @@ def make_views(outcome: Outcome) -> dict[str, View]:
         "wrong_labels": wrong_labels_view(outcome),
     }
     return {key: view for key, view in views.items() if view is not None}
+
+
+def _scored_views(labelled: Outcome, survey: Survey) -> dict[str, View | None]:
+    return {
+        "methods": methods_view(labelled),
+        "levels": levels_view(labelled),
+        "classes": classes_view(labelled),
+        "coverage": coverage_view(labelled),
+        "reliability": reliability_view(labelled),
+        "contributions": contributions_view(labelled, survey),
+        "confusion": confusion_view(labelled),
+    }

@@ -30,7 +30,7 @@ def verdict(outcome: Outcome) -> str | None:
     if outcome.fitted_rows:
         return f"No method is named the winner. {outcome.alarms()[-1]}"
     own, rules, goal = outcome.panel.rule.name, outcome.panel.rules, outcome.panel.rule.goal
-    is_share = goal.costs is None and isinstance(goal.metric, str)
+    is_share = goal.costs is None and not callable(goal.metric)
 
     def compare(first: str, second: str, verb: str) -> str:
         value = outcome.scores[first][goal.name]

@@ -29,7 +29,9 @@ def with_ancestors(society: Society, voters: Collection[str]) -> Evidence:
 
 def growth_view(evidence: Evidence, voters: Collection[str]) -> View | None:
     """The society beside its best member, for the first few charts, the first few more, and so on."""
-    names, gauge = list(evidence.atlas.charts), Gauge(len(evidence.labels), len(evidence.atlas.classes))
+    evidence = evidence.sound()
+    names = list(evidence.atlas.charts)
+    gauge = Gauge(len(evidence.labels), len(evidence.atlas.classes))
     if len(names) < 2:
         return None
     n_points = POINTS if gauge.n_scored > FEW_ROWS else FEW_POINTS

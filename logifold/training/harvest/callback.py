@@ -132,6 +132,7 @@ class Harvest(Callback):
         self._snapshot: dict[str, Tensor] | None = None
         self._buffers: dict[str, Tensor] = {}
         self._growth = Growth()
+        self._given_metric = metric
 
     @cached_property
     def society(self) -> Society:
@@ -301,7 +302,7 @@ class Harvest(Callback):
             if joined and _LOG.isEnabledFor(logging.INFO):
                 # A summary is no reason to fail a fit that has ended. `check` names what is damaged.
                 with suppress(DamageError), warnings.catch_warnings(action="ignore"):
-                    if gain := measure_gain(self.society, joined, self.keep.metric):
+                    if gain := measure_gain(self.society, joined, self._given_metric):
                         _LOG.info(f"{self._who}: {gain}")
 
         on_rank_zero(trainer, finish)

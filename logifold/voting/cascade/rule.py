@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from logifold.voting.cascade.stage import Stage, doubt, group_masses, read, revise, terms
+from logifold.voting.deciding.operating_point import OperatingPoint
 from logifold.voting.domains import answers
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits, asker, count_rows, is_normalised
@@ -29,8 +30,7 @@ class Cascade(CertifiedRule):
 
     name = "cascade"
     groups: Tensor  # (stages, classes)
-    # Whether the first chart's outputs are log-probabilities. A rule from an earlier release has no word.
-    _normalised = False
+    _normalised: bool  # whether the first chart's outputs are log-probabilities
 
     def __init__(
         self, stages: Sequence[Stage], confidence: float = 0.95, coverage: float = 0.95, **goal: Any
@@ -38,10 +38,16 @@ class Cascade(CertifiedRule):
         super().__init__(confidence, coverage, **goal)
         self.stages = tuple(stages)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "thick" in self._buffers:  # Its name in older pickles.
-            self._buffers["_thick"] = self._buffers.pop("thick")
+    def usable(self, evidence: Evidence) -> Evidence:
+        # Each stage was fitted to follow the earlier ones, so none can be left out.
+        needed = evidence.trained.intersection(stage.chart for stage in self.stages)
+        return evidence if needed else evidence.sound()
+
+    def _find_operating_point(self, evidence: Evidence, probabilities: Tensor) -> OperatingPoint | None:
+        # The network whose point the whole society keeps need not be among the stages.
+        if (point := self.stages[0].operating_point) is None:
+            return super()._find_operating_point(evidence, probabilities)
+        return OperatingPoint(**point) if point else None
 
     def learn(self, evidence: Evidence) -> None:
         charts = [self.atlas.charts[stage.chart] for stage in self.stages]

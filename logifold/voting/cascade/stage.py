@@ -5,7 +5,8 @@ Tensors here put the rows last, because torch reduces a short last axis slowly. 
 this arithmetic in NumPy.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,11 +26,14 @@ class Stage:
         chart: Its name.
         threshold: It is asked about the inputs whose `doubt` is at least this.
         weights: One for each of the `terms`.
+        operating_point: In a first stage, the `OperatingPoint` of the society that the cascade imitates, as
+            plain data. It is empty if that keeps none, and ``None`` if it is not known.
     """
 
     chart: str
     threshold: float
     weights: tuple[float, ...]
+    operating_point: dict[str, Any] | None = field(default=None, hash=False)
 
 
 def group_masses(probabilities: Tensor, group: Tensor, n_targets: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import Any
 
@@ -23,17 +23,23 @@ _PRIOR = "`prior` must be 'uniform', 'adapt', or a share of 0 or more for each c
 class Goal:
     """The settings that `Glued` documents, with arrays and data frames as plain data."""
 
-    metric: Metric = "accuracy"
+    metric: Metric | None = None
     costs: Any = None
     prior: Any = None
     per_class: bool = False
     strangers: float | None = None
+    on_shift: str = "withhold"
 
     @classmethod
-    def checked(cls, metric: Any, costs: Any, prior: Any, per_class: Any, strangers: Any) -> "Goal":
+    def checked(
+        cls, metric: Any, costs: Any, prior: Any, per_class: Any, strangers: Any, on_shift: Any = None
+    ) -> "Goal":
         """Make every check that needs no classes."""
-        goal = cls(check_metric(metric), _plain_costs(costs), _plain_prior(prior), per_class, strangers)
-        if costs is not None and goal.metric != "accuracy":
+        metric = None if metric is None else check_metric(metric)
+        goal = cls(
+            metric, _plain_costs(costs), _plain_prior(prior), per_class, strangers, check_on_shift(on_shift)
+        )
+        if costs is not None and goal.judged_by != "accuracy":
             raise LogifoldError("Give `metric` or `costs`, not both: each settles the answer by itself.")
         if not isinstance(per_class, bool):
             raise LogifoldError(f"`per_class` must be true or false, not {per_class!r}.")
@@ -45,22 +51,34 @@ class Goal:
         return goal
 
     @property
+    def judged_by(self) -> Metric:
+        """The metric, which is accuracy if none was given."""
+        return "accuracy" if self.metric is None else self.metric
+
+    @property
     def moves_answers(self) -> bool:
-        """Whether an answer may be other than the likeliest class under the validation set's mix."""
-        return self.for_answers() != Goal()
+        """Whether it asks for answers other than the likeliest class under the validation set's mix."""
+        return self.judged_by != "accuracy" or self.costs is not None or self.prior is not None
+
+    @property
+    def keeps_operating_point(self) -> bool:
+        """Whether nothing was asked of the answers, so that what training chose for them stands."""
+        return self.metric is None and not self.moves_answers
 
     def for_answers(self) -> "Goal":
         """Without the settings that only say which answers are accepted."""
-        return replace(self, per_class=False, strangers=None)
+        return Goal(self.metric, self.costs, self.prior)
 
     @property
     def name(self) -> str:
         """What answers are judged by."""
-        return metric_name(self.metric) if self.costs is None else "cost"
+        return metric_name(self.judged_by) if self.costs is None else "cost"
 
     def signature(self) -> dict[str, Any] | None:
-        """Plain data, unless the metric is a function."""
-        return asdict(self) if isinstance(self.metric, str) else None
+        """Plain data on all that shapes a fit, unless the metric is a function."""
+        if callable(self.metric):
+            return None
+        return {key: value for key, value in asdict(self).items() if key != "on_shift"}
 
     def cost_matrix(self, classes: Sequence[ClassName]) -> Tensor | None:
         """(label, answer). What a table leaves out costs 0 if it is right and 1 if it is wrong."""
@@ -97,8 +115,15 @@ class Goal:
     def judge(self, labels: Tensor, answers: Tensor, classes: Sequence[ClassName]) -> float:
         """The metric of (rows,) answers, or else their mean cost with its sign turned."""
         if (costs := self.cost_matrix(classes)) is None:
-            return score(self.metric, labels, answers, classes)
+            return score(self.judged_by, labels, answers, classes)
         return -float(costs[labels.cpu(), answers.cpu()].double().mean())
+
+
+def check_on_shift(on_shift: Any) -> str:
+    """Refuse anything but ``withhold`` or ``accept``. ``None`` is the first."""
+    if on_shift is not None and not (isinstance(on_shift, str) and on_shift in ("withhold", "accept")):
+        raise LogifoldError(f"`on_shift` must be 'withhold' or 'accept', not {on_shift!r}.")
+    return on_shift or "withhold"
 
 
 def _is_number(value: Any) -> bool:

@@ -30,42 +30,48 @@ def fit_decision(
     probabilities: Tensor,
     labels: Tensor,
     unseen: Callable[[], Tensor],
+    groups: Tensor | None = None,
 ) -> Decision | None:
     """The decision for a goal, from a rule's (rows, classes) probabilities, unless it is the plain one.
 
     ``unseen`` gives the same rows' probabilities from fits that never saw them. Only a metric needs those.
+    The rows that share one of the (rows,) ``groups`` are never split.
     """
     if not goal.moves_answers:
         return None
     decision = Decision(mix_of(probabilities), goal.shares(classes), costs=goal.cost_matrix(classes))
-    return (
-        decision
-        if goal.metric == "accuracy"
-        else tune(decision, goal.metric, unseen(), labels.cpu(), classes)
-    )
+    if goal.judged_by == "accuracy":
+        return decision
+    return tune(decision, goal.judged_by, unseen(), labels.cpu(), classes, groups)
 
 
 def tune(
-    decision: Decision, metric: Metric, probabilities: Tensor, labels: Tensor, classes: Sequence[ClassName]
+    decision: Decision,
+    metric: Metric,
+    probabilities: Tensor,
+    labels: Tensor,
+    classes: Sequence[ClassName],
+    groups: Tensor | None = None,
 ) -> Decision:
     """Choose the power, or for two classes the threshold, from (rows, classes) and (rows,) on the CPU."""
+    units = torch.arange(len(labels)) if groups is None else groups.cpu().unique(return_inverse=True)[1]
     if decision.prior is not None:
         weights = (decision.prior / decision.mix)[labels] + 1e-12
         rows = weights.multinomial(max(len(labels), 5000), True, generator=torch.Generator().manual_seed(0))
-        probabilities, labels = probabilities[rows], labels[rows]
+        probabilities, labels, units = probabilities[rows], labels[rows], units[rows]
     shifted = decision.shifted(probabilities)
 
-    def judge_on(rows: slice) -> Judge:
+    def judge_on(rows: slice | Tensor) -> Judge:
         return lambda tried: _judge(tried, metric, shifted[rows], labels[rows], classes)
 
     if len(classes) == 2:
         return _lean(decision, judge_on(slice(None)), [1])
     decision = _best([replace(decision, power=float(power)) for power in POWERS], judge_on(slice(None)), 5)
-    if isinstance(metric, str) or len(classes) > MOST_CLASSES:
+    if isinstance(metric, str) or len(classes) > MOST_CLASSES or len((units % 2).unique()) < 2:
         return decision
     # A function may care for single classes. Their factors stay only if each half's help the other half.
     common = (labels.bincount() >= FEWEST_ROWS).nonzero()[:, 0].tolist()
-    halves = [judge_on(slice(start, None, 2)) for start in (0, 1)]
+    halves = [judge_on(units % 2 == half) for half in (0, 1)]
     if all(other(_lean(decision, one, common, 4)) > other(decision) for one, other in (halves, halves[::-1])):
         return _lean(decision, judge_on(slice(None)), common, 4)
     return decision

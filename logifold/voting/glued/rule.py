@@ -11,18 +11,19 @@ from logifold.voting.cascade import Cascade
 from logifold.voting.cross_fitting import cross_fitted
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued import correction
-from logifold.voting.glued.scarce import find_advocates, scarce_classes
+from logifold.voting.glued.scarce import find_advocates
 from logifold.voting.glued.terms import LONG_ROW, Reading
 from logifold.voting.glued.trust import fit_trust
 from logifold.voting.glued.witnesses import Testimony, Witness, choose_witnesses, signals
 from logifold.voting.outputs import LazyLogits, Logits, count_rows, is_normalised
+from logifold.voting.promise.row_checks import scarce_classes
 from logifold.voting.promise.rule import CertifiedRule, Opinion
 from logifold.voting.rule import Ask, Rule
 from logifold.voting.targets import Targets, owners
 from logifold.voting.vote import Reasons, Vote
 
 #: Raised whenever the same evidence would give other buffers, so that saved fits go stale.
-ALGORITHM = 6
+ALGORITHM = 7
 #: Values that the correction's fit may hold. Rows beyond them are left out, at random.
 CORRECTION_VALUES = 2**25
 #: The rows that each fit takes at most, when a metric is tuned on rows that the fit has not seen.
@@ -43,11 +44,13 @@ class Glued(CertifiedRule, rival=True):
         coverage: How often `Vote.class_set` must hold the label.
         metric: What the answers aim at: ``accuracy``, ``balanced_accuracy``, ``macro_f1``, or a function of
             ``(labels, answers)``, two arrays of class names, that is higher for better answers.
+            With no metric, costs or prior, a class that a network finds is answered as often as it does.
         costs: In place of a metric, a matrix of (label, answer), or ``{label: {answer: cost}}``.
         prior: The mix of classes to expect: ``uniform``, a share for each class, or ``adapt``, which
             estimates it from all the rows that are voted on together.
         per_class: The promise holds for each class that is answered, and the sets for each true class.
         strangers: Do not accept rows unlike the validation rows, at this rate of false rejections.
+        on_shift: ``accept`` keeps accepting rows in a pass whose shift endangers the promise.
 
     Attributes:
         voters: The charts with any weight, or with a say on a silenced class. No other chart is read.
@@ -63,9 +66,8 @@ class Glued(CertifiedRule, rival=True):
     silenced: Tensor  # (classes,) mask, see `find_advocates`
     advocates: Tensor  # (charts,) mask
     normalised: Tensor  # (charts,) mask, see `is_normalised`
-    # A rule that was pickled by an earlier release has neither.
-    _advocates: Sequence[str] = ()
-    _witnesses: Mapping[str, Witness] = {}
+    _advocates: Sequence[str]
+    _witnesses: Mapping[str, Witness]
 
     def signature(self) -> dict[str, Any] | None:
         goal = self.goal.signature()
@@ -93,7 +95,7 @@ class Glued(CertifiedRule, rival=True):
         self.register_buffer("normalised", torch.tensor(heard))
         self._arrange()
         self._correct(fitting)
-        self.certify(self._opinion, evidence, lambda rows: cross_fitted(Glued, rows, most=TUNING_ROWS))
+        self.certify(self._opinion, evidence, lambda rows: cross_fitted(plain_glued, rows, most=TUNING_ROWS))
 
     def compressed(self, stages: Sequence[Any]) -> Rule | None:
         # The stages imitate this very rule, and know nothing of what a subclass has changed.
@@ -159,10 +161,9 @@ class Glued(CertifiedRule, rival=True):
             if targets not in by_targets:
                 by_targets[targets] = self._place(targets, f"_place{len(by_targets)}")
             self._places[name] = by_targets[targets]
-        if "normalised" in self._buffers:
-            trust = {name: sum(self._weights[name][:2]) + self._weights[name][2] / 4 for name in self.voters}
-            flags = dict(zip(names, self.normalised.tolist(), strict=True))
-            self._witnesses = choose_witnesses(self.atlas, trust, flags)
+        trust = {name: sum(self._weights[name][:2]) + self._weights[name][2] / 4 for name in self.voters}
+        flags = dict(zip(names, self.normalised.tolist(), strict=True))
+        self._witnesses = choose_witnesses(self.atlas, trust, flags)
         if self.correction.numel():
             self._derive("_declared_correction", self.correction[:, self._class_order().argsort()])
 
@@ -268,3 +269,8 @@ class Glued(CertifiedRule, rival=True):
         weights = torch.stack(weight, dim=1)
         shares = weights / weights.sum(1, keepdim=True)
         return Reasons(self.atlas, torch.stack(said, dim=1), torch.stack(certainty, dim=1).float(), shares)
+
+
+def plain_glued() -> Glued:
+    """The glued vote that names the likeliest class. It is the cheapest where only probabilities are read."""
+    return Glued(metric="accuracy")

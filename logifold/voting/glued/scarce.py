@@ -4,22 +4,11 @@ import torch
 from torch import Tensor
 
 from logifold.voting.evidence import Evidence
+from logifold.voting.promise.row_checks import scarce_classes
 from logifold.voting.targets import owners
 
-#: A class with fewer validation rows is named in a warning.
-FEW_ROWS = 5
 #: With fewer rows than this in all, classes are missing by chance and the prior holds the weights anyway.
 LEAST_ROWS = 50
-
-
-def scarce_classes(labels: Tensor, n_classes: int) -> Tensor:
-    """The (classes,) mask of those with no row, or with few and under a tenth of the mean class's.
-
-    >>> scarce_classes(torch.tensor([0] * 50 + [1]), 3)
-    tensor([False,  True,  True])
-    """
-    counts = labels.cpu().bincount(minlength=n_classes)
-    return (counts == 0) | ((counts < FEW_ROWS) & (10 * counts * (counts > 0).sum() < len(labels)))
 
 
 def find_advocates(evidence: Evidence, voters: tuple[str, ...]) -> tuple[Tensor, list[str]]:

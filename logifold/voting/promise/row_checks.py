@@ -8,12 +8,23 @@ from torch import Tensor
 
 from logifold.errors import LogifoldError, listing
 from logifold.voting.evidence import Evidence
-from logifold.voting.glued.scarce import FEW_ROWS
 from logifold.voting.outputs import look_like_probabilities
 from logifold.voting.targets import Targets, owners
 
+#: A class with fewer validation rows is named in a warning.
+FEW_ROWS = 5
 #: Shuffled rows beat chance by this many standard deviations about once in a thousand times.
 DEVIATIONS = 3.0
+
+
+def scarce_classes(labels: Tensor, n_classes: int) -> Tensor:
+    """The (classes,) mask of those with no row, or with few and under a tenth of the mean class's.
+
+    >>> scarce_classes(torch.tensor([0] * 50 + [1]), 3)
+    tensor([False,  True,  True])
+    """
+    counts = labels.cpu().bincount(minlength=n_classes)
+    return (counts == 0) | ((counts < FEW_ROWS) & (10 * counts * (counts > 0).sum() < len(labels)))
 
 
 def require_home_rows(name: str, targets: Targets, labels: Tensor, n_classes: int) -> None:
@@ -34,7 +45,8 @@ def warn_of_rows(evidence: Evidence) -> None:
     if few := [name for name, count in zip(classes, counts, strict=True) if count < FEW_ROWS]:
         warnings.warn(
             f"The validation set has fewer than {FEW_ROWS} rows, or none, of the classes {listing(few, 20)}. "
-            "The vote cannot be measured on them, and no promise covers them. Add rows of those classes.",
+            "The vote cannot be measured on them, and a promise never accepts an answer whose class has no "
+            "row, or under a tenth of the mean class's. Add rows of those classes.",
             stacklevel=2,
         )
 

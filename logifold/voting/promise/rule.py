@@ -14,11 +14,13 @@ from logifold.errors import listing
 from logifold.voting.deciding.decision import Decision
 from logifold.voting.deciding.goal import Goal
 from logifold.voting.deciding.metrics import Metric
+from logifold.voting.deciding.operating_point import OperatingPoint, find_operating_point
 from logifold.voting.deciding.tuning import fit_decision
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits
 from logifold.voting.promise.certificate import Promise, certify, certify_classes, check_level
 from logifold.voting.promise.conformal import class_sets, conformal_cutoff, safe_targets, thick_targets
+from logifold.voting.promise.row_checks import scarce_classes
 from logifold.voting.rule import Rule
 from logifold.voting.vote import Vote
 
@@ -48,15 +50,16 @@ class CertifiedRule(Rule):
 
     Attributes:
         promise: What was certified, if an accuracy was asked for.
+        operating_point: The network whose choice of classes the answers keep, if they keep one's.
     """
 
     promise: Promise | None
     certificate: Tensor  # JSON, since casting the module to half precision must not move a threshold
     _thick: Tensor  # (thick targets, classes)
-    # A rule that was pickled by an earlier release has none of these.
-    decision: Decision | None = None
-    _class_cutoffs: list[float] | None = None
-    _strangest: float | None = None
+    decision: Decision | None
+    operating_point: OperatingPoint | None
+    _class_cutoffs: list[float] | None
+    _strangest: float | None
 
     def __init__(
         self,
@@ -68,12 +71,15 @@ class CertifiedRule(Rule):
         prior: Any = None,
         per_class: bool = False,
         strangers: float | None = None,
+        on_shift: str | None = None,
     ) -> None:
         super().__init__()
         self.confidence = check_level(confidence, "confidence")
         self.coverage = check_level(coverage, "coverage")
-        self.goal = Goal.checked(metric, costs, prior, per_class, strangers)
+        self.goal = Goal.checked(metric, costs, prior, per_class, strangers, on_shift)
         self.promise = None
+        self.decision = None
+        self.operating_point = None
 
     def fitting_rows(self, evidence: Evidence) -> Evidence:
         """The rows that may shape the probabilities: all of them, unless something is to be certified."""
@@ -89,17 +95,32 @@ class CertifiedRule(Rule):
         ``unseen`` gives (rows, classes) probabilities for some evidence, from fits that never saw its rows.
         """
         certificate: dict[str, Any] = {}
-        decision, classes = None, self.atlas.classes
+        decision = None
+        fitting = self.fitting_rows(evidence)
         if self.goal.moves_answers:
-            fitting = self.fitting_rows(evidence)
-            own = hear(fitting.logits).probabilities
-            decision = fit_decision(self.goal, classes, own, fitting.labels, lambda: unseen(fitting))
-            certificate["decision"] = decision and decision.to_plain()
-        if self.accuracy is not None or self.goal != self.goal.for_answers():
+            decision = fit_decision(
+                self.goal,
+                self.atlas.classes,
+                hear(fitting.logits).probabilities,
+                fitting.labels,
+                lambda: unseen(fitting),
+                fitting.groups,
+            )
+        elif self.goal.keeps_operating_point and len(fitting.labels):
+            probabilities = hear(fitting.logits).probabilities
+            if point := self._find_operating_point(fitting, probabilities):
+                decision = point.decision(probabilities)
+                certificate["operating_point"] = asdict(point)
+        if decision is not None:
+            certificate["decision"] = decision.to_plain()
+        if self.accuracy is not None or self.goal.per_class or self.goal.strangers:
             opinion = Opinion(*(x if x is None else x.cpu() for x in hear(evidence.logits)))  # type: ignore[arg-type]
             certificate |= self._test(opinion, decision, evidence)
         self.register_buffer("certificate", torch.tensor(list(json.dumps(certificate).encode())).byte())
         self.to(evidence.labels.device)
+
+    def _find_operating_point(self, evidence: Evidence, probabilities: Tensor) -> OperatingPoint | None:
+        return find_operating_point(evidence, probabilities)
 
     def _test(self, opinion: Opinion, decision: Decision | None, evidence: Evidence) -> dict[str, Any]:
         labels, marks, found = evidence.labels.cpu(), evidence.calibration.cpu(), dict[str, Any]()
@@ -122,7 +143,11 @@ class CertifiedRule(Rule):
             promise = Promise(self.accuracy, self.confidence, None, int(held.sum()), 0.0, withheld=reason)
             return found | {"promise": asdict(promise), "cutoffs": [0.0, 0.0]}
         _, sure, said = _answer(opinion.probabilities, decision)
-        tested, others = held & familiar, ~marks & familiar
+        # The rows say nothing of how often such an answer is right where its class does occur.
+        scarce = scarce_classes(labels, len(self.atlas.classes))
+        found["scarce"] = scarce.nonzero()[:, 0].tolist()
+        eligible = familiar & ~scarce[said]
+        tested, others = held & eligible, ~marks & eligible
         if self.goal.per_class:
             levels = {"classes": self.atlas.classes, "accuracy": self.accuracy, "confidence": self.confidence}
             promise = certify_classes(sure, said, labels, tested, others, **levels)  # type: ignore[arg-type]
@@ -131,7 +156,10 @@ class CertifiedRule(Rule):
                 sure[tested], (said == labels)[tested], sure[others], self.accuracy, self.confidence
             )
         caveat = _BY_GROUP * (evidence.groups is not None) + _OUT_OF_FOLD * evidence.out_of_fold
-        accepted = promise.accepts(sure, said) & familiar
+        if found["scarce"]:
+            names = listing([self.atlas.classes[position] for position in found["scarce"]], 8)
+            caveat += f" The answers {names} are never accepted, as those classes have too few rows."
+        accepted = promise.accepts(sure, said) & eligible
         # The rejected rows get a cutoff to themselves: one shared with the easy rows would fail them.
         cutoffs = [conformal_cutoff(truth[held & part], self.coverage) for part in (~accepted, accepted)]
         return found | {"promise": asdict(replace(promise, caveat=caveat)), "cutoffs": cutoffs}
@@ -145,6 +173,9 @@ class CertifiedRule(Rule):
         self.decision = Decision.from_plain(certificate["decision"]) if "decision" in certificate else None
         self._cutoffs, self._class_cutoffs = certificate.get("cutoffs", []), certificate.get("class_cutoffs")
         self._strangest = certificate.get("strangest")
+        self._scarce: list[int] = certificate.get("scarce", [])
+        point = certificate.get("operating_point")
+        self.operating_point = OperatingPoint(**point) if point else None
         if self.promise is not None or self.goal.per_class:
             self.register_buffer("_thick", thick_targets(self.atlas).to(self.device), persistent=False)
         if self.promise is not None and not self.promise.certified:
@@ -163,6 +194,8 @@ class CertifiedRule(Rule):
         shifted, confidence, prediction = _answer(opinion.probabilities, decision)
         promised = self.promise.accepts(confidence, prediction) if self.promise else None
         accepted = torch.ones_like(prediction, dtype=torch.bool) if promised is None else promised
+        if self._scarce:
+            accepted &= ~torch.isin(prediction, prediction.new_tensor(self._scarce))
         if self._strangest is not None and opinion.strangeness is not None:
             accepted &= opinion.strangeness < self._strangest
         vote = Vote(prediction, confidence, accepted, shifted, self.atlas.classes)
@@ -200,14 +233,23 @@ class CertifiedRule(Rule):
         return used.to(vote.probabilities.device).unshifted(vote.probabilities)
 
     def summary(self) -> dict[str, Any]:
-        return {"promise": {**self.promise.summary(), "set_coverage": self.coverage}} if self.promise else {}
+        summary = {}
+        if self.promise:
+            summary["promise"] = {**self.promise.summary(), "set_coverage": self.coverage}
+        if self.operating_point:
+            summary["operating_point"] = self.operating_point.summary(self.atlas.classes)
+        return summary
 
     def exported_decision(self) -> dict[str, Any]:
         """The part of `exported` that `decide` stands for."""
         certificate = self._certificate()
         plan = {key: certificate.get(key) for key in ("decision", "cutoffs", "class_cutoffs", "strangest")}
         thick = [row.nonzero()[:, 0].tolist() for row in thick_targets(self.atlas)]
-        return plan | {"thresholds": self.promise.thresholds if self.promise else [0.0], "thick": thick}
+        thresholds = self.promise.thresholds if self.promise else [0.0]
+        if self._scarce:
+            each = thresholds * (len(self.atlas.classes) // len(thresholds))
+            thresholds = [2.0 if position in self._scarce else x for position, x in enumerate(each)]
+        return plan | {"thresholds": thresholds, "thick": thick}
 
 
 def _answer(probabilities: Tensor, decision: Decision | None) -> tuple[Tensor, Tensor, Tensor]:

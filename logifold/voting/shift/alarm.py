@@ -1,8 +1,9 @@
 """Two-sample tests of a vote against the same rule's vote on the validation rows."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import CHUNK_VALUES
 from logifold.voting.rule import Rule
+from logifold.voting.shift.danger import BY_ANSWER, Danger, withholds
 from logifold.voting.vote import Vote
 
 #: How often rows that are drawn like the validation rows may raise the alarm.
@@ -33,11 +35,13 @@ class Shift:
         kind: ``none``; ``mix``, if another mix of the same classes explains the change; or ``inputs``.
         rows: How many rows were compared.
         changes: Per signal, its ``size`` and ``p_value``, and whether it ``differs``.
+        withheld: Whether no row is accepted, since the shift endangers the wanted accuracy.
     """
 
     kind: str
     rows: int
     changes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    withheld: bool = False
 
     @property
     def alarm(self) -> bool:
@@ -46,34 +50,62 @@ class Shift:
 
     def is_unexpected(self, rule: Rule) -> bool:
         """Whether it deserves a warning. Whoever sets a prior expects another mix."""
-        return self.kind == "inputs" or (self.alarm and rule.goal.prior is None)
+        return self.withheld or self.kind == "inputs" or (self.alarm and rule.goal.prior is None)
+
+    def applied(self, vote: Vote) -> Vote:
+        """The same answers, with none accepted if it withholds."""
+        return replace(vote, accepted=torch.zeros_like(vote.accepted)) if self.withheld else vote
 
     @property
     def message(self) -> str:
         """The finding in plain words."""
         if not self.alarm:
             return "No shift was found." if self.changes else "There are too few rows to look for a shift."
+        if self.withheld:
+            return (
+                f"{self._finding()} That endangers the wanted accuracy, so no row is accepted. Label some "
+                "such rows and revalidate, or set on_shift='accept' to accept rows with no promise."
+            )
         if self.kind == "mix":
             return (
-                f"These {self.rows:,} rows have another mix of classes than the validation rows, so a "
-                f"promise of accuracy no longer applies. Their inputs look as before: vote with prior=adapt."
+                f"{self._finding()} A promise of accuracy no longer applies. Their inputs look as before: "
+                "vote with prior=adapt."
             )
-        moves = [
-            f"{change['size']:.0%} of the answers have moved to other classes"
-            if name == "answers"
-            else f"the {name} is {abs(change['size']):.2f} standard deviations "
-            + ("higher" if change["size"] > 0 else "lower")
-            for name, change in self.changes.items()
-            if change["differs"]
-        ]
         return (
-            f"These {self.rows:,} rows differ from the validation rows: {'; '.join(moves)}. A promise of "
-            "accuracy no longer applies, and confidences may mislead. Label some such rows and revalidate."
+            f"{self._finding()} A promise of accuracy no longer applies, and confidences may mislead. Label "
+            "some such rows and revalidate."
         )
+
+    def _finding(self) -> str:
+        if self.kind == "mix":
+            return f"These {self.rows:,} rows have another mix of classes than the validation rows."
+        moves = [_move_in_words(name, change) for name, change in self.changes.items() if change["differs"]]
+        return f"These {self.rows:,} rows differ from the validation rows: {'; '.join(moves)}."
 
     def summary(self) -> dict[str, Any]:
         """Plain data for a report."""
         return {"alarm": self.alarm, "message": self.message, **vars(self)}
+
+
+def _move_in_words(name: str, change: dict[str, Any]) -> str:
+    if name == "answers":
+        return f"{change['size']:.0%} of the answers have moved to other classes"
+    subject = "strangeness of the rows with one answer" if name == BY_ANSWER else name
+    direction = "higher" if change["size"] > 0 else "lower"
+    return f"the {subject} is {abs(change['size']):.2f} standard deviations {direction}"
+
+
+class _Expected(NamedTuple):
+    """The validation rows under some (rows,) ``weights`` that add up to 1.
+
+    They have the signals' ``means`` and ``deviations``, the answers' ``shares``, and the worth of ``n_rows``.
+    """
+
+    weights: Tensor
+    means: Tensor
+    deviations: Tensor
+    shares: Tensor
+    n_rows: float
 
 
 class Reference:
@@ -98,6 +130,9 @@ class Reference:
         # A group's rows may be all alike, so it counts as one row. New rows are taken to come in such groups.
         self._group = len(self.labels) / max(int(evidence.independent().sum()), 1)
         self._plain = self._weighted(torch.ones(len(self.labels), dtype=torch.float64))
+        self._danger = Danger(rule, self.vote, self.labels) if withholds(rule) else None
+        # Rows of an unknown class crowd into a few answers, where they show long before they move a mean.
+        self._by_answer = rule.accuracy is not None and "strangeness" in self._names
 
     def _read(self, vote: Vote) -> tuple[Tensor, dict[str, Tensor]]:
         confidence, answers = vote.confidence, vote.prediction
@@ -111,24 +146,44 @@ class Reference:
         return answers.cpu(), {name: x.float().cpu() for name, x in signals.items() if x is not None}
 
     def totals(self, vote: Vote) -> Tensor:
-        """All that `compare` needs of some rows: each signal's sum, then each answer's count. They add up."""
+        """All that `compare` needs of some rows. The totals of two sets of rows add up.
+
+        They are (signals + 1, classes): per answer, each signal's sum and then the count.
+        """
         answers, signals = self._read(vote)
-        sums = torch.stack([signals[name] for name in self._names]).clamp_(*self._bounds).sum(1)
-        return torch.cat([sums.double(), answers.bincount(minlength=len(self.vote.classes)).double()])
+        values = torch.stack([signals[name] for name in self._names]).clamp_(*self._bounds).double()
+        values = torch.cat([values, torch.ones_like(values[:1])])
+        return values.new_zeros(len(values), len(self.vote.classes)).index_add_(1, answers, values)
 
     def compare(self, totals: Tensor, rate: float = FALSE_ALARMS) -> Shift:
         """Test some rows' `totals`, with at most this ``rate`` of false alarms."""
-        counts = totals[len(self._names) :]
+        counts = totals[-1]
         if min(n_rows := int(counts.sum()), len(self.labels)) < FEWEST_ROWS:
             return Shift("none", n_rows)
-        changes = self._test(totals, self._plain, rate)
+        level = rate / (len(self._names) + 1 + self._by_answer)
+        changes = self._test(totals, self._plain, level)
         if not any(change["differs"] for change in changes.values()):
             return Shift("none", n_rows, changes)
+        unexplained = changes
+        withheld = False
         if changes["answers"]["differs"]:
-            remixed = self._test(totals, self._weighted(self.weights_for(counts)), rate)
-            if not any(change["differs"] for change in remixed.values()):
-                return Shift("mix", n_rows, changes)
-        return Shift("inputs", n_rows, changes)
+            weights = self.weights_for(counts)
+            unexplained = self._test(totals, self._weighted(weights), level)
+            withheld = self._danger is not None and self._danger.of_mix(weights)
+        if not any(change["differs"] for change in unexplained.values()):
+            return Shift("mix", n_rows, changes, withheld)
+        if self._danger is not None:
+            withheld |= self._danger.of_inputs(changes, unexplained, level)
+        return Shift("inputs", n_rows, changes, withheld)
+
+    def guard(self, vote: Vote) -> Vote:
+        """A whole pass's vote, with a warning and no row accepted if its shift endangers the accuracy."""
+        if len(vote) < FEWEST_ROWS:
+            return vote
+        shift = self.compare(self.totals(vote))
+        if shift.withheld:
+            warnings.warn(shift.message, stacklevel=3)
+        return shift.applied(vote)
 
     def weights_for(self, counts: Tensor) -> Tensor:
         """(rows,) weights, equal within a class, under which the answers come nearest (classes,) counts."""
@@ -139,23 +194,21 @@ class Reference:
             weights = weights * (self.labels.bincount(ratios[self._answers]) / sizes)[self.labels]
         return weights + 1e-12
 
-    def _weighted(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor, float]:
-        """The signals' means and deviations, the answers' shares, and how many plain rows that is worth."""
+    def _weighted(self, weights: Tensor) -> _Expected:
         weights = weights / weights.sum()
         means = self._signals @ weights
         deviations = ((self._signals - means[:, None]).square() @ weights).sqrt().clamp(min=1e-4)
         shares = self._answers.bincount(weights, len(self.vote.classes))
-        return means, deviations, shares, 1 / float(weights.square().sum())
+        return _Expected(weights, means, deviations, shares, 1 / float(weights.square().sum()))
 
-    def _test(
-        self, totals: Tensor, expected: tuple[Tensor, Tensor, Tensor, float], rate: float
-    ) -> dict[str, dict[str, Any]]:
+    def _test(self, totals: Tensor, expected: _Expected, level: float) -> dict[str, dict[str, Any]]:
         from scipy.special import chdtrc
 
-        (means, deviations, shares, n_known), counts = expected, totals[len(self._names) :]
-        n_rows, level = float(counts.sum()), rate / (len(self._names) + 1)
+        _, means, deviations, shares, n_known = expected
+        counts = totals[-1]
+        n_rows = float(counts.sum())
         noise = self._group * (1 / n_rows + 1 / n_known)
-        moves = ((totals[: len(self._names)] / n_rows - means) / deviations).tolist()
+        moves = ((totals[:-1].sum(1) / n_rows - means) / deviations).tolist()
         found = {
             name: (move, math.erfc(abs(move) / math.sqrt(2 * noise)), self._least_move)
             for name, move in zip(self._names, moves, strict=True)
@@ -168,7 +221,29 @@ class Reference:
         freedom = max(len(pooled) - 1 - (not rare.any()), 1)
         chance = float(chdtrc(freedom, float((change.square() / pooled).sum()) / noise))
         found["answers"] = float(change.abs().sum()) / 2, chance, LEAST_MIX
+        if self._by_answer:
+            found[BY_ANSWER] = *self._strangest_answer(totals, expected), 2 * self._least_move
         return {
             name: {"size": size, "p_value": chance, "differs": chance < level and abs(size) >= least}
             for name, (size, chance, least) in found.items()
         }
+
+    def _strangest_answer(self, totals: Tensor, expected: _Expected) -> tuple[float, float]:
+        """The clearest rise of the strangeness within one answer, in standard deviations, and its p-value."""
+        signal = self._names.index("strangeness")
+        values = self._signals[signal]
+        counts = totals[-1]
+
+        def means_of(column: Tensor) -> Tensor:
+            return self._answers.bincount(expected.weights * column, len(counts)) / expected.shares
+
+        means = means_of(values)
+        deviations = means_of((values - means[self._answers]).square()).sqrt().clamp(min=1e-4)
+        n_known = expected.shares / means_of(expected.weights)
+        tested = torch.minimum(counts, n_known) >= FEWEST_ROWS * self._group
+        if not tested.any():
+            return 0.0, 1.0
+        moves = ((totals[signal] / counts - means) / deviations)[tested]
+        noise = self._group * (1 / counts + 1 / n_known)[tested]
+        score, place = (moves / noise.sqrt()).max(0)
+        return float(moves[place]), min(len(moves) * math.erfc(float(score) / math.sqrt(2)) / 2, 1.0)

@@ -140,7 +140,7 @@ def test_a_data_modules_hooks_belong_to_the_data(tmp_path):
     trainer(Harvest(society, "run")).fit(Normalising(), datamodule=Data())
     assert society.check(Data(), build) == []
     assert society.check(Data().val_dataloader(), build)
-    with pytest.warns(UserWarning, match="Give the Trainer `datamodule`"):
+    with pytest.raises(LogifoldError, match="Give the Trainer `datamodule`"):
         trainer().test(LogifoldModule(society, build=build), batches(Normalising, 41, 2), verbose=False)
 
 

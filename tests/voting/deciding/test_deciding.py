@@ -9,7 +9,8 @@ import torch
 from sklearn import metrics
 
 from logifold import Glued, LogifoldError, Society
-from logifold.report.evaluation import Evaluation, Panel
+from logifold.report.evaluation import Evaluation
+from logifold.report.panel import Panel
 from logifold.voting import outputs as chunking
 from logifold.voting.deciding.metrics import score
 from logifold.voting.promise.certificate import certify_classes
@@ -37,7 +38,7 @@ def test_the_metrics_are_scikit_learns(seed):
 
 @pytest.mark.parametrize(("metric", "gain"), [("balanced_accuracy", 0.1), ("macro_f1", 0.0)])
 def test_a_metric_is_gained_and_the_probabilities_stay(metric, gain):
-    plain, tuned = (Glued(metric=own).fit(KNOWN).vote(NEW) for own in (None, metric))
+    plain, tuned = (Glued(metric=own).fit(KNOWN).vote(NEW) for own in ("accuracy", metric))
     assert (
         score(metric, LABELS, tuned.prediction, PETS) > score(metric, LABELS, plain.prediction, PETS) + gain
     )
@@ -124,7 +125,7 @@ def test_the_promise_for_each_class_fails_as_rarely_as_it_may():
 
 
 def test_a_class_with_too_few_rows_is_never_accepted_and_told_what_it_needs():
-    rule = Glued(per_class=True).fit(KNOWN, 0.95)
+    rule = Glued(metric="accuracy", per_class=True).fit(KNOWN, 0.95)
     vote, fox = rule.vote(NEW), rule.promise.classes[2]
     assert vote.accepted[vote.prediction == 0].any() and not vote.accepted[vote.prediction == 2].any()
     assert fox["rows"] < 80 <= fox["rows_needed"]
@@ -177,11 +178,9 @@ def test_each_goal_has_a_saved_fit_of_its_own(tmp_path):
     )
 
 
-def test_the_report_names_lost_recall_and_tunes_the_baselines_alike():
-    plain, balanced = evaluation(Glued()), evaluation(Glued(metric="balanced_accuracy"))
-    assert "'fox'" in plain.recall_lost() and "metric=balanced_accuracy" in plain.html()
-    assert balanced.recall_lost() is None and "in balanced accuracy" in balanced.html()
-    assert evaluation(Glued(), *outputs(5000, EVEN, 1), evidence(3000, EVEN)).recall_lost() is None
+def test_the_report_tunes_the_baselines_alike():
+    plain, balanced = evaluation(Glued(metric="accuracy")), evaluation(Glued(metric="balanced_accuracy"))
+    assert "in balanced accuracy" in balanced.html()
     report, answers = plain.report(), plain.vote.prediction
     expected = metrics.precision_recall_fscore_support(LABELS, answers)
     for key, column in zip(("precision", "recall", "f1", "rows"), expected, strict=True):

@@ -116,15 +116,15 @@ def test_the_society_remembers_and_withholds_the_promise_from_that_run_and_its_c
     with pytest.warns(UserWarning, match="'leaky' is trained on about 100%"):
         trainer(Harvest(society, "leaky"), max_epochs=1).fit(chart(), batches(DATA), batches(DATA))
     society = Society(society.path)
-    assert "used to train 'leaky/epoch-000'" in society.fit(accuracy=0.6).promise.message
-    assert society.fit(accuracy=0.6, committee="sound").promise.certified
+    assert "used to train 'leaky/epoch-000'" in society.fit(accuracy=0.6, committee="leaky").promise.message
+    assert list(society.fit(accuracy=0.6).atlas.charts) == ["sound/epoch-000"]
     training = Training(
         loader(300, 5), batches(DATA), epochs=1, build={"leaky": network}, trainer={"accelerator": "cpu"}
     )
     with pytest.warns(UserWarning, match="has a parent"):
         child = clone(society, training, parent="leaky/epoch-000")
     society.remove(["leaky/epoch-000"])
-    assert not society.fit(accuracy=0.6).promise.certified
+    assert not society.fit(accuracy=0.6, committee=[child.name]).promise.certified
     society.remove([child.name])
     assert society.fit(accuracy=0.6).promise.certified and not society.check()
 

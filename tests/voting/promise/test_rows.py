@@ -171,7 +171,8 @@ def test_a_promise_made_in_silence_is_false_no_more_often_than_its_confidence_al
 
 @pytest.mark.long
 def test_the_real_pools_raise_nothing(shared):
-    from logifold.report.evaluation import Evaluation, Panel
+    from logifold.report.evaluation import Evaluation
+    from logifold.report.panel import Panel
 
     for path in (shared / "pools").glob("*.yaml"):
         pool = read_pool(path)

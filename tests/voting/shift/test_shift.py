@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from logifold import Glued, Refined
-from logifold.report.evaluation import Evaluation, Panel
+from logifold.report.evaluation import Evaluation
+from logifold.report.panel import Panel
 from logifold.voting.shift.alarm import Reference
 from logifold.voting.shift.monitor import Monitor
 from tests.voting.mixes import EVEN, SKEWED, evidence, outputs
@@ -65,7 +66,7 @@ def test_a_monitor_stays_small_and_catches_a_late_change():
     monitor, sizes = Monitor(rule, KNOWN), []
     for seed in range(100):
         assert not monitor.update(rule.vote(outputs(301, EVEN, seed + 1)[0])).alarm
-        sizes.append(len(pickle.dumps(vars(monitor) | {"_reference": None})))
+        sizes.append(len(pickle.dumps(vars(monitor) | {"_reference": None, "_lock": None})))
     assert max(sizes[2:]) < 1.1 * sizes[2]
     assert monitor.update(rule.vote(outputs(1000, EVEN, 0, strength=0.8)[0])).alarm
     assert monitor.update(rule.vote(outputs(1000, EVEN, 1)[0])).alarm
