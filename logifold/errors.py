@@ -12,6 +12,10 @@ class DamageError(LogifoldError):
     """A stored file is missing, or is not what was written."""
 
 
+class WriteError(LogifoldError):
+    """A change could not be written, and nothing of it was."""
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Name the first few items, for a message.
 

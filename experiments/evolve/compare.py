@@ -31,7 +31,7 @@ WIDENING = 1.5
 def continued(start: Start, wider: bool) -> nn.Module:
     """The best chart, with an output for every class, and perhaps widened."""
     society = start.society("scratch")
-    untrained, member = start.training(epochs=0), choose_parent(society, None)
+    untrained, member = start.training(epochs=0), choose_parent(society, None, start.training())
     if len(member.targets) < len(society.classes):
         member = evolution.specialize(society, untrained, society.classes, member.name, frozen=False)
     if wider:
@@ -42,7 +42,9 @@ def continued(start: Start, wider: bool) -> nn.Module:
 def control(start: Start, kind: str) -> tuple[Society, Tensor]:
     """The society that the control's members have joined, and its own (rows,) mask of right answers."""
     society = start.society(kind)
-    first = [choose_parent(society, None).run] * (kind == "fresh" and not start.case.site_rows)
+    first = [choose_parent(society, None, start.training()).run] * (
+        kind == "fresh" and not start.case.site_rows
+    )
     make = start.fresh if kind == "fresh" else partial(continued, start, kind == "wider")
     epochs = STEPS_SHARE * SECONDS / start.seconds_per_epoch(make())
     # Fresh charts are as long as the first, unless that would make more than four.

@@ -25,7 +25,11 @@ def moves(start: Start, society: Society) -> dict[str, Callable[[], Any]]:
     gentle, classes = full.changed(recipe=GENTLE), society.classes
     evidence = society.evidence().for_choosing()
     best = sorted(evidence.atlas.charts, key=evidence.accuracy, reverse=True)
-    best = best if start.case.site_rows else [choose_parent(society, None).name, best[len(best) // 2]]
+    best = (
+        best
+        if start.case.site_rows
+        else [choose_parent(society, None, start.training()).name, best[len(best) // 2]]
+    )
 
     def specialist() -> None:
         group = confused_group(Trial.of(evidence, 0), evidence.labels, range(len(classes)), [])

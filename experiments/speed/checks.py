@@ -35,7 +35,7 @@ def measure(settings: Namespace) -> Record:
 
         return patch.object(holder, name, call)
 
-    checks = {callback: ("check_run",), EarlyCheck: ("__init__", "live", "stored")}
+    checks = {callback: ("check_run",), EarlyCheck: ("__init__", "see", "live", "copied")}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for holder, names in checks.items():
             for name in names:

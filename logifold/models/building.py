@@ -1,7 +1,6 @@
 """From plain settings to a network, and back."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,8 +12,9 @@ from logifold.errors import LogifoldError, listing
 from logifold.limits import MAX_CLASSES
 from logifold.models import composite
 from logifold.models.calling.call import HOOK_LAYOUT
-from logifold.models.calling.copying import bare_network, copy_network
+from logifold.models.calling.copying import UncopyableError, bare_network, copy_network
 from logifold.models.calling.hooks import own_hooks
+from logifold.models.calling.state import MisfitError
 from logifold.models.folded import folded
 from logifold.models.reference import vision
 from logifold.models.reference.classifier import Classifier, check_count, check_counts, check_flag
@@ -162,16 +162,22 @@ def _custom(run: Any, hooks: dict[str, Any] | None, build: Build) -> nn.Module:
         raise LogifoldError(
             f"build[{run!r}] gave a {type(net).__name__}. Pass a module, or a function that returns one."
         )
-    is_own, net = net is not given, bare_network(net, bool(hooks))
-    net = net if is_own else copy_network(net)
+    net = bare_network(net, bool(hooks))
+    try:
+        # A function may return the caller's own module, or build around layers that others share.
+        if isinstance(given, nn.Module) or not any(map(_is_compiled, net.modules())):
+            net = copy_network(net)
+    except UncopyableError:
+        if isinstance(given, nn.Module):
+            raise
     if lacking := [name for name in (hooks or {}).get("names", ()) if name not in own_hooks(net)]:
-        warnings.warn(
-            f"The run {run!r} changed its inputs in {listing(lacking)}, which the module in `build` lacks. "
-            "Pass the LightningModule that was trained.",
-            stacklevel=1,
-        )
+        raise MisfitError(f"its run changed the inputs in {listing(lacking)}, which that module lacks")
     vars(net)[HOOK_LAYOUT] = hooks
     return net
+
+
+def _is_compiled(layer: nn.Module) -> bool:
+    return hasattr(layer, "_orig_mod") or layer._compiled_call_impl is not None
 
 
 def _plain(value: Any) -> Any:

@@ -162,11 +162,12 @@ class Sharing:
         return networks
 
     def _answers(self, networks: Networks, member: Member, same_rows: bool) -> Answers:
+        is_trained = same_rows and networks.society.was_trained([member])
         if same_rows:
             known = networks.society.evidence([member.name]).logits[member.name]
         else:
             known = networks.outputs(member, (images for images, _ in self.data.val_dataloader())).cpu()
-        return Answers(known, self.data.val.labels, self.data.val.sample_ids)
+        return Answers(known, self.data.val.labels, self.data.val.sample_ids, is_trained)
 
 
 def require_includable(name: str, theirs: ImageData, data: ImageData) -> None:

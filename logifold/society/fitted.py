@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from logifold.errors import LogifoldError
+from logifold.errors import LogifoldError, listing
 from logifold.files import fingerprint, tensor_digest
 from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.membership import Committee, Membership
@@ -19,6 +19,7 @@ from logifold.voting.promise.row_checks import warn_of_rows
 from logifold.voting.rule import Rule, is_built_in
 
 SAVED_FITS = 16
+_SAVED = "-".join(["[0-9a-f]" * 32] * 2) + ".safetensors"
 
 
 def fit_rule(society: Membership, rule: Rule, accuracy: float | None, committee: Committee) -> Rule:
@@ -28,6 +29,11 @@ def fit_rule(society: Membership, rule: Rule, accuracy: float | None, committee:
     warn_of_rows(evidence)
     if cascade is not None:
         require_members(society, committee, list(evidence.atlas.charts))
+        if evidence.trained and (leaky := sorted(evidence.trained - society.evidence().sound().trained)):
+            raise LogifoldError(
+                f"The compressed committee {committee!r} needs {listing(leaky)}, which learnt from the "
+                "validation rows. Compress the society again."
+            )
         return cascade.fit(evidence, accuracy)
     evidence = evidence.sound()
     members = [member for member in society.members.values() if member.name in evidence.atlas.charts]
@@ -52,7 +58,7 @@ def fit_rule(society: Membership, rule: Rule, accuracy: float | None, committee:
         return rule
     # A read-only or full disk only means fitting again next time.
     with suppress(LogifoldError), store.writing() as files:
-        by_age = sorted(folder.glob("*.safetensors"), key=lambda path: -path.stat().st_mtime_ns)
+        by_age = sorted(folder.glob(_SAVED), key=lambda path: -path.stat().st_mtime_ns)
         for stale in by_age[SAVED_FITS - 1 :]:
             stale.unlink()
         files.write(folder / f"{key}-{_checksum(buffers)}.safetensors", save(buffers))

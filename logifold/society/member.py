@@ -42,6 +42,23 @@ class Lineage:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """What a network gave on made-up inputs when it joined, and must give again before it votes.
+
+    Attributes:
+        inputs: The layout from which they are made again.
+        gaps: (rows, columns) how far some of its logits lay under the largest of their row.
+        size: That of the largest logit, to which rounding is in proportion.
+        is_half: Whether it computed in half precision.
+    """
+
+    inputs: Any
+    gaps: list[list[float]]
+    size: float
+    is_half: bool
+
+
+@dataclass(frozen=True)
 class Member:
     """One chart of a society.
 
@@ -57,6 +74,9 @@ class Member:
         transform: Its preprocessing as a list of steps, `CUSTOM`, or ``None``.
         place: The key or submodule under which its network gives the outputs, if not the usual one.
         merge: For a network with finer labels: its ``width``, and the ``columns`` added up for each target.
+        probes: That of its network, or of each fold's. There is none where inputs could not be made up.
+        mismatch: How it was seen not to give its stored outputs when it is run, if it was.
+        trained_on: The validation sets that it is known to have learnt from.
         outputs: Per validation set, the reference of its logits there.
         weights: The reference of each tensor of its state dict.
         number: Rises in the order of joining.
@@ -75,6 +95,9 @@ class Member:
     transform: list[dict[str, Any]] | str | None = None
     place: str | None = None
     merge: dict[str, Any] | None = None
+    probes: list[Probe] = field(default_factory=list, repr=False)
+    mismatch: str | None = None
+    trained_on: list[str] = field(default_factory=list, repr=False)
     outputs: dict[str, str] = field(default_factory=dict, repr=False)
     weights: dict[str, str] | None = field(default=None, repr=False)
     number: int = 0
@@ -83,15 +106,6 @@ class Member:
     def to_document(self) -> dict[str, Any]:
         """As plain data."""
         return asdict(self)
-
-    @classmethod
-    def from_document(cls, content: dict[str, Any]) -> "Member":
-        """The inverse of `to_document`."""
-        lineage, network = Lineage(**content["lineage"]), content.get("network")
-        # A record without `hardware` says nothing of batch hooks, though they shaped a harvest's outputs.
-        if lineage.operation == "harvest" and "hardware" not in lineage.settings and "run" in (network or {}):
-            network = {"hooks": {}, **content["network"]}
-        return cls(**{**content, "lineage": lineage, "network": network})
 
     @property
     def steps(self) -> list[dict[str, Any]]:
@@ -119,9 +133,12 @@ class Member:
         assert self.network is not None and self.weights is not None
         start, whole = f"folds.{number}.", self.network
         weights = {key.removeprefix(start): x for key, x in self.weights.items() if key.startswith(start)}
-        return replace(
-            self, network=whole["parent"], place=whole["place"], kind=whole["kind"], weights=weights
-        )
+        reading = {"network": whole["parent"], "place": whole["place"], "kind": whole["kind"]}
+        return replace(self, **reading, weights=weights, probes=self.probes[number : number + 1])
+
+    def parts(self) -> list["Member"]:
+        """The models of its folds, or else the member itself."""
+        return [self.fold(number) for number in range(self.n_folds)] or [self]
 
     def references(self) -> list[str]:
         """Every stored tensor that it needs."""

@@ -8,13 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
-from logifold.errors import DamageError, LogifoldError, listing
+from logifold.errors import DamageError, LogifoldError, WriteError, listing
 from logifold.files import now
 from logifold.society.inference.running import Transform
 from logifold.society.member import Member
+from logifold.society.rows.loaders import label_reader
 from logifold.society.storage.store import Store
 from logifold.society.storage.validation import Validation as Validation
 from logifold.voting.evidence import Evidence
+from logifold.voting.labels import ClassHistory, LabelReader
 from logifold.voting.outputs import LazyLogits
 from logifold.voting.targets import (
     Atlas,
@@ -38,14 +40,19 @@ class Membership:
         self._transforms: dict[str, Transform] = {}
         self._views: dict[str, Transform] = {}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A checkpoint may hold a society that was pickled by an earlier release.
-        vars(self).update({"_views": {}} | state)
-
     @property
     def classes(self) -> list[ClassName]:
         """The class names, in the order of a `Vote`'s positions."""
         return list(self._store.header["classes"])
+
+    @property
+    def class_history(self) -> ClassHistory:
+        """What labels meant before the classes were changed."""
+        return ClassHistory(**self._store.header.get("class_history", {}))
+
+    def label_reader(self, loader: Any = None) -> LabelReader:
+        """A reader of labels for this society, and for those of this loader if one is given."""
+        return label_reader(self.classes, loader, self.class_history)
 
     @property
     def members(self) -> dict[str, Member]:
@@ -90,6 +97,11 @@ class Membership:
         return self._store.validation
 
     @property
+    def labels(self) -> Tensor | None:
+        """Those rows' (rows,) class positions."""
+        return None if self.validation is None else self.validation.labels
+
+    @property
     def revision(self) -> object:
         """Changes whenever the classes, the members or the committees do, and is cheap to ask."""
         return self._store.state()
@@ -115,7 +127,7 @@ class Membership:
             return self._store.logits(members[name])[rows]
 
         logits = LazyLogits(charts, len(validation.labels), read)
-        trained = self._trained(members[name] for name in charts)
+        trained = frozenset(name for name in charts if validation.key in members[name].trained_on)
         rows = validation.labels, validation.calibration
         folded = validation.folds is not None
         runs = {name: members[name].run_id or members[name].run for name in charts}
@@ -160,8 +172,7 @@ class Membership:
             # A read-only folder has no writer, and takes no lock.
             with suppress(LogifoldError):
                 stack.enter_context(self._store.writing())
-            documents = (*self.path.glob("[!.]*.json"), *self.path.glob("[!.]*/[!.]*.json"))
-            yield [*documents, *self.path.glob("tensors/[!.]*.safetensors")]
+            yield self._store.own_files()
 
     def read_note(self, name: str) -> dict[str, Any]:
         """Plain data that is kept with the society under a name; empty if none was written."""
@@ -174,10 +185,11 @@ class Membership:
     def record_event(self, sentence: str) -> None:
         """Add a sentence to the society's story. A member's joining needs none, since its record says it."""
         after = max((member.number for member in self.members.values()), default=0)
-        with self._store.editing("story") as story:
+        # The change that it tells of has happened, so a full disk is no reason to fail.
+        with suppress(WriteError), self._store.editing("story") as story:
             story.setdefault("events", []).append({"time": now(), "after": after, "text": sentence})
 
-    def _trained(self, members: Iterable[Member]) -> frozenset[str]:
-        """The names of those that are known to have learnt from validation rows."""
-        note = self.read_note("trained").keys() - set(self._store.header.get("cleared", ()))
-        return frozenset(member.name for member in members if (member.run_id or member.name) in note)
+    def was_trained(self, members: Iterable[Member]) -> bool:
+        """Whether any of these is known to have learnt from the validation rows."""
+        key = self._store.header["validation"]
+        return any(key in member.trained_on for member in members)

@@ -1,29 +1,30 @@
 """A society: a folder of members that share one validation set."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from logifold.errors import LogifoldError, listing
+from logifold.errors import LogifoldError, WriteError, listing
 from logifold.files import local_path
+from logifold.models.calling import extra_state
 from logifold.models.calling.batches import Unpack
 from logifold.society.admission.adding import Addition
 from logifold.society.admission.class_changes import change_classes
 from logifold.society.admission.extension import extend
 from logifold.society.admission.mapping import LabelMapping
-from logifold.society.admission.revalidation import restore_validation, revalidate
+from logifold.society.admission.revalidation import correct_labels, restore_validation, revalidate
 from logifold.society.admission.saved_outputs import new_logits
 from logifold.society.derived.ranking import ranked
 from logifold.society.fitted import fit_rule
-from logifold.society.inference.checking import check_members
+from logifold.society.inference.checking import check_members, sentences
 from logifold.society.inference.loading import Build, Maker, Networks
 from logifold.society.inference.running import Transform
 from logifold.society.member import Member, check_name
 from logifold.society.membership import Committee, Membership
-from logifold.society.rows.premises import checking_rows
 from logifold.society.storage.damage import find_damage
 from logifold.society.summary import summary_html
 from logifold.voting.evidence import CALIBRATION_SHARE, mark_calibration
@@ -113,8 +114,7 @@ class Society(Membership):
         addition = Addition(
             self, name, targets=targets, kind=kind, val=val, transform=transform, unpack=unpack
         )
-        with checking_rows(self._store, name, model_or_outputs, val):
-            member = addition.add(model_or_outputs, network)
+        member = addition.add(model_or_outputs, network)
         if transform is not None and member.weights is not None:
             self._transforms[name] = transform
         return member
@@ -150,7 +150,7 @@ class Society(Membership):
         with self.snapshot():
             return fit_rule(self, make_rule(rule), check_accuracy(accuracy), committee)
 
-    def state_dict(self, member: str | None = None, fold: int | None = None) -> dict[str, Tensor]:
+    def state_dict(self, member: str | None = None, fold: int | None = None) -> dict[str, Any]:
         """A member's weights, which the module that was harvested or added loads with no logifold.
 
         Args:
@@ -165,9 +165,8 @@ class Society(Membership):
             )
             raise LogifoldError(f"{chosen.name!r} is made of {chosen.n_folds or 'no'} folds. {remedy}")
         # Equal tensors are stored once, and must not share memory in the caller's hands.
-        return {
-            key: x.clone() for key, x in self.weights(chosen if fold is None else chosen.fold(fold)).items()
-        }
+        weights = self.weights(chosen if fold is None else chosen.fold(fold))
+        return {key: extra_state.unpack(tensor) for key, tensor in weights.items()}
 
     def best_network(self, among: Committee = None) -> Member:
         """The single network with the least loss outside the calibration rows, or the member named."""
@@ -228,7 +227,8 @@ class Society(Membership):
         lost = sorted(self._store.roster().intersection(names) - set(whole))
         chosen = self.select([name for name in names if name not in lost] if lost else members) + lost
         self._store.remove(chosen)
-        with self._store.editing("committees") as note:
+        # They have left, whether or not a full disk takes the note.
+        with suppress(WriteError), self._store.editing("committees") as note:
             for names in (note.get("inactive", []), *note.get("committees", {}).values()):
                 names[:] = [name for name in names if name not in chosen]
         self.record_event(f"{listing(chosen)} left the society.")
@@ -255,7 +255,8 @@ class Society(Membership):
     ) -> None:
         """Run the members on fresh labelled rows, on which votes are then fitted and certified.
 
-        It happens whole or not at all, nothing is retrained, and `restore_validation` takes it back.
+        It happens whole or not at all, nothing is retrained, and `restore_validation` takes it back. Rows
+        that the society has had before are recognised, and keep all that is known of them.
 
         Args:
             val: A loader of the rows. If no member has to be run, their labels or a file of those will do.
@@ -263,12 +264,20 @@ class Society(Membership):
             unpack: Gives a batch's ``(inputs, labels)``.
             outputs: Per member that is not to be run, its (rows, outputs) answers or their file.
             join: Keep the present rows too.
-            groups: Per fresh row, its patient, site or the like.
+            groups: Per row, its patient, site or the like.
         """
         revalidate(self, val, build, unpack, outputs=outputs or {}, join=join, groups=groups)
 
+    def correct_labels(self, corrections: Mapping[int | str, ClassName]) -> None:
+        """Give some validation rows their right labels. No member is run, and the stored outputs stay.
+
+        Args:
+            corrections: From a row's number or id, as `likely_wrong_labels` gives them, to its class.
+        """
+        correct_labels(self, corrections)
+
     def restore_validation(self) -> None:
-        """Bring back the validation set from before `revalidate`. Calling it again brings back the newer."""
+        """Go back one validation set. Further calls go further back, and then round to the newest."""
         restore_validation(self)
 
     def change_classes(self, changes: Mapping[ClassName, Any], labels: Any = None) -> None:
@@ -286,14 +295,21 @@ class Society(Membership):
 
         Args:
             val: The validation loader, or its data module. With it, every member that has weights is run on
-                the first rows, and must give the outputs that it stored.
+                the first rows, and must give the outputs that it stored. One that does, and was being
+                left out of the vote, is recorded as sound with this ``build``.
             build: The networks that the society cannot rebuild, as for `LogifoldModule`.
             unpack: Gives a batch's ``(inputs, labels)``.
         """
         if val is None and build is not None:
             raise LogifoldError("check: running the members needs their validation loader. Pass `val` too.")
-        if (damage := find_damage(self.path)) or val is None:
+        if damage := find_damage(self.path):
             return damage
+        if val is None:
+            known: dict[str, list[str]] = {}
+            for member in self.members.values():
+                if member.mismatch:
+                    known.setdefault(member.mismatch, []).append(member.name)
+            return sentences(known)
         return check_members(Networks(self, build, memory=0), self.members, val, unpack)
 
     def _logits(self, outputs: Mapping[str, Any], rule: Rule) -> dict[str, Tensor]:

@@ -70,6 +70,8 @@ class Chart(LightningModule):
         weights = [float((emphasis or {}).get(name, 1)) for name in self.classes]
         self.class_weight = torch.tensor(weights)
         self._loss, self._accuracy = MeanMetric("ignore"), MeanMetric("ignore")
+        #: Reads the labels, if they are not to be read by `classes` and the loader alone.
+        self.reader: LabelReader | None = None
         self._readers: dict[str, LabelReader] = {}
         self._unchecked: list[Tensor] = []
         self._rows_left = float("inf")
@@ -171,7 +173,7 @@ class Chart(LightningModule):
 
     def _positions(self, labels: Any, stage: str, loaders: Any) -> Tensor:
         if stage not in self._readers:
-            self._readers[stage] = label_reader(self.classes, each_loader(loaders)[0])
+            self._readers[stage] = self.reader or label_reader(self.classes, each_loader(loaders)[0])
         if self.owner.device != self.device:
             self.owner, self.class_weight = self.owner.to(self.device), self.class_weight.to(self.device)
         return self._readers[stage](labels).to(self.device)

@@ -15,7 +15,7 @@ from logifold.models.calling.batches import Unpack, labelled
 from logifold.society.folds.parts import calibration_settings, record_folds
 from logifold.society.folds.splitting import deal, numbered
 from logifold.society.membership import Validation
-from logifold.society.rows.loaders import label_reader, own_classes, sample_ids
+from logifold.society.rows.loaders import own_classes, sample_ids
 from logifold.society.rows.sampling import content_key, same_random_state
 from logifold.society.society import Society
 from logifold.voting.evidence import mark_groups
@@ -119,7 +119,7 @@ class Folds:
                 inputs, label = labelled(item, unpack)
                 labels.append(label.tolist() if hasattr(label, "tolist") else label)
                 keys.append(content_key(inputs)[0])
-        positions = label_reader(self.society.classes, DataLoader(self._val))(labels)
+        positions = self.society.label_reader(DataLoader(self._val))(labels)
         first = first_alike(torch.tensor(keys), positions)
         # Coarse inputs recur by chance, and are too few to deal out.
         if not has_many_copies(first) or len(first.unique()) < FEWEST * len(self.society.classes):

@@ -27,7 +27,6 @@ from logifold.society.inference.chunk import Chunk
 from logifold.society.inference.loading import MEMORY_BUDGET, Build, Networks
 from logifold.society.member import Member
 from logifold.society.membership import Committee
-from logifold.society.rows.loaders import label_reader
 from logifold.society.society import Society
 from logifold.training.passes import BatchVote, Pass, plan_pass, refuse_early_answer, warn_without_datamodule
 from logifold.training.ranks import from_every_rank, has_passing_ranks, on_rank_zero
@@ -209,6 +208,7 @@ class LogifoldModule(LightningModule):
         """Fit the rule again if the society has changed."""
         if (state := self.society.revision) == self._fitted_to:
             return
+        self._networks.to(self.device)
         # The hold keeps the voters' weights readable if a harvest with `keep` removes them meanwhile.
         with self.society.snapshot(weights=True) as self._hold:
             wanted, members = self._rules["wanted"], self.society.members
@@ -241,7 +241,7 @@ class LogifoldModule(LightningModule):
             with self.society.snapshot(weights=True) as self._hold:
                 pass
         warn_without_datamodule(self, self._voters.values())
-        rule, self._reader = self._placed_rule(), label_reader(self.society.classes, loader)
+        rule, self._reader = self._placed_rule(), self.society.label_reader(loader)
         self._pass, self._bodies = planned, None
         if compare:
             evidence = self.society.evidence(list(rule.atlas.charts))

@@ -36,6 +36,12 @@ def mark_groups(groups: Tensor, share: float = CALIBRATION_SHARE, seed: int = 0)
     return mark_calibration(int(groups.max()) + 1, share, seed)[groups]
 
 
+def representatives(groups: Tensor) -> Tensor:
+    """For each row, the position of the one row that is drawn from its group: (rows,), on the CPU."""
+    order = own_order(len(groups), 1)
+    return order[first_alike(groups.cpu()[order])][order.argsort()]
+
+
 def chart_accuracy(logits: Tensor, targets: Targets, labels: Tensor, n_classes: int) -> float:
     """A chart's accuracy on the rows whose label lies in its flat target; 0 if there are none.
 
@@ -92,9 +98,7 @@ class Evidence:
         """The (rows,) mask of one row from each group, drawn at random. Without groups it is every row."""
         if self.groups is None:
             return torch.ones_like(self.calibration)
-        order = own_order(len(self.labels), 1)
-        first = first_alike(self.groups.cpu()[order]) == torch.arange(len(order))
-        return first[order.argsort()].to(self.labels.device)
+        return (representatives(self.groups) == torch.arange(len(self.labels))).to(self.labels.device)
 
     def originals(self) -> Tensor:
         """For each row, the position of its first copy: (rows,), on the CPU."""

@@ -1,6 +1,8 @@
 """Ground truth as users' data gives it, turned into class positions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,60 @@ from torch import Tensor
 
 from logifold.errors import LogifoldError, listing
 from logifold.voting.targets import ClassName
+
+#: The position of a label whose class has been retired.
+RETIRED = -1
+
+
+@dataclass(frozen=True)
+class ClassHistory:
+    """What labels meant before the classes were changed, so that an unchanged loader keeps its meaning.
+
+    Attributes:
+        former: Pairs of a name that is gone and the class that it became, or ``None`` if it was retired.
+        numbering: The name that each integer label stands for, if they were positions.
+        before_split: The same as it was before a class was split, after which labels count anew.
+    """
+
+    former: list[list[Any]] = field(default_factory=list)
+    numbering: list[ClassName] = field(default_factory=list)
+    before_split: list[ClassName] = field(default_factory=list)
+
+    def listed(self, classes: Sequence[ClassName]) -> list[ClassName]:
+        """The `numbering`, and then the classes that have come since. Without one, every known name."""
+        former = () if self.numbering or self.before_split else (name for name, _ in self.former)
+        return list(dict.fromkeys([*self.numbering, *classes, *former]))
+
+    def after(self, heirs: Mapping[ClassName, list[ClassName]]) -> "ClassHistory":
+        """The history once each class has become its ``heirs``.
+
+        >>> ClassHistory().after({"ant": [], "bee": ["bug"], "fly": ["bug"]}).numbering
+        ['ant', 'bug', 'fly']
+        """
+        classes = {heir for own in heirs.values() for heir in own}
+        fates = {name: heirs.get(later, []) for name, later in self.former} | dict(heirs)
+        former = {name: next(iter(own), None) for name, own in fates.items() if len(own) < 2}
+        were_positions = self.numbering or (isinstance(next(iter(heirs)), str) and not self._had_integers)
+        numbering: dict[ClassName, None] = {}
+        for name in dict.fromkeys([*self.numbering, *heirs]) if were_positions else ():
+            heir = next(iter(fates.get(name, [])), None)
+            if heir is None or heir in numbering:
+                name = f"{name} (former)" if name in classes else name
+                former[name], heir = heir, name
+            numbering[heir] = None
+        pairs = [[name, heir] for name, heir in former.items() if name not in classes]
+        if any(len(own) > 1 for own in heirs.values()):
+            return ClassHistory(pairs, [], list(numbering))
+        return ClassHistory(pairs, list(numbering))
+
+    @property
+    def _had_integers(self) -> bool:
+        return any(isinstance(name, int) for name, _ in self.former)
+
+
+def as_column(labels: Any) -> list[Any]:
+    """A batch of labels as plain values, which can be joined with those of other batches."""
+    return labels.tolist() if isinstance(labels, Tensor) else np.atleast_1d(np.asarray(labels)).tolist()
 
 
 class LabelReader:
@@ -23,28 +79,94 @@ class LabelReader:
     tensor([1, 0])
     """
 
-    def __init__(self, classes: Sequence[ClassName], own: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self,
+        classes: Sequence[ClassName],
+        own: Sequence[Any] | None = None,
+        history: ClassHistory | None = None,
+    ) -> None:
+        history = history or ClassHistory()
+        current = {str(name): position for position, name in enumerate(classes)}
+        former = {str(name): RETIRED if heir is None else current[str(heir)] for name, heir in history.former}
         self.classes = classes
-        self.place = {str(name): position for position, name in enumerate(classes)}
-        self.own = [str(name) for name in own] if own is not None else None
-        shared = {i: self.place[name] for i, name in enumerate(self.own or []) if name in self.place}
-        by_name = bool(shared) and len(shared) == min(len(self.own or []), len(classes))
+        self.place = former | current
+        #: The names of the integer labels, if the data set lists them.
+        self.own = [str(name) for name in own or ()]
+        #: Another meaning that the integers may have, since the classes have changed.
+        self._other: dict[int, int] = {}
+        shared = {i: self.place[name] for i, name in enumerate(self.own) if name in self.place}
+        by_name = bool(shared) and len(shared) >= min(len(self.own), len(classes))
         if by_name or any(label != position for label, position in shared.items()):
-            meaning = shared
-        elif isinstance(classes[0], int):
-            meaning, self.own = {int(name): position for position, name in enumerate(classes)}, None
+            self._mean(shared)
+            return
+        meaning = {name if isinstance(name, int) else i: i for i, name in enumerate(classes)}
+        if history.numbering:
+            self._other, meaning = meaning, self._counting(history.listed(classes))
+        elif history.before_split:
+            self._other = self._counting(history.before_split)
         else:
-            meaning, self.own = {position: position for position in range(len(classes))}, None
+            integers = {name: self.place[str(name)] for name, _ in history.former if isinstance(name, int)}
+            meaning = integers | meaning if isinstance(classes[0], int) else integers or meaning
+        self.own = []
+        self._mean(meaning)
+
+    def _counting(self, names: Sequence[ClassName]) -> dict[int, int]:
+        return {label: self.place[str(name)] for label, name in enumerate(names)}
+
+    def _mean(self, meaning: dict[int, int]) -> None:
+        self._meaning = meaning
         self.integers, self.positions = torch.tensor(sorted(meaning.items())).T.contiguous()
 
     def order(self) -> list[ClassName]:
         """The classes as the data set orders them, if it lists only known ones; else as the society does."""
-        if self.own is None or not all(name in self.place for name in self.own):
+        positions = [self.place.get(name, RETIRED) for name in self.own]
+        if not positions or RETIRED in positions or len(set(positions)) < len(positions):
             return list(self.classes)
-        return [self.classes[self.place[name]] for name in self.own]
+        return [self.classes[position] for position in positions]
 
     def __call__(self, labels: Any) -> Tensor:
         """Labels given as names, integers, one column or one-hot rows, as (rows,) positions."""
+        positions = self._read(labels)
+        if RETIRED in self.place.values() and (positions == RETIRED).any():
+            raise LogifoldError(
+                f"The label {as_column(labels)[int(positions.argmin())]!r} stands for a class that was "
+                "retired, since labels keep the meaning that they had. Leave its rows out, or give the data "
+                "set a `classes` attribute that lists what its labels mean."
+            )
+        return positions
+
+    def known(self, labels: list[Any], expected: Tensor | None) -> Tensor:
+        """The (rows,) positions of all the validation rows' labels, which are ``expected`` if any are stored.
+
+        Those show whether the integers count the classes as they were or as they are, and that holds for
+        whatever this reads afterwards.
+        """
+        if self._other and expected is not None:
+            usual = self._meaning
+            self._mean(self._other)
+            with suppress(LogifoldError):
+                if (positions := self(labels)).equal(expected):
+                    return positions
+            self._mean(usual)
+        return self(labels)
+
+    def count_as(self, reader: "LabelReader") -> None:
+        """Take what another reader of the same society has found out in `known`."""
+        if self._other and reader._meaning == self._other:
+            self._mean(self._other)
+
+    def fresh(self, labels: list[Any]) -> Tensor:
+        """The (rows,) positions of a whole new set's labels, with `RETIRED` among them."""
+        seen = set(np.ravel(labels).tolist())
+        if seen == self._other.keys() and any(self._meaning.get(i) != self._other[i] for i in seen):
+            raise LogifoldError(
+                f"The labels run from 0 to {len(seen) - 1}, and could count the classes as they were before "
+                "they changed or as they are now. Give names, or give the data set a `classes` attribute "
+                "that lists what its labels mean."
+            )
+        return self._read(labels)
+
+    def _read(self, labels: Any) -> Tensor:
         if not isinstance(labels, Tensor):
             array = np.asarray(labels)
             array = np.asarray(array.tolist()) if array.dtype == object else array
@@ -59,9 +181,8 @@ class LabelReader:
             raise LogifoldError(f"Labels must give one class per row, but are shaped {tuple(labels.shape)}.")
         found = self._find(labels)
         if (unknown := self.integers[found] != labels).any():
-            values = labels[unknown].unique().tolist()
-            own = dict(enumerate(self.own or []))
-            self._refuse([own.get(value, value) for value in values])
+            own = dict(enumerate(self.own))
+            self._refuse([own.get(value, value) for value in labels[unknown].unique().tolist()])
         return self.positions[found]
 
     def unchecked(self, labels: Tensor) -> Tensor:
@@ -76,14 +197,15 @@ class LabelReader:
         return found.clamp_(max=len(self.integers) - 1)
 
     def _one_hot(self, rows: Tensor) -> Tensor:
-        width = len(self.own or self.classes)
-        if rows.shape[1] != width or not (((rows == 1).sum(1) == 1) & ((rows != 0).sum(1) == 1)).all():
+        """The (rows,) integer labels of (rows, classes) one-hot ones."""
+        integers = list(range(len(self.own))) or list(self._meaning)
+        is_one_hot = ((rows == 1).sum(1) == 1) & ((rows != 0).sum(1) == 1)
+        if rows.shape[1] != len(integers) or not is_one_hot.all():
             raise LogifoldError(
-                f"Labels shaped {tuple(rows.shape)} must be one-hot rows over {width} classes. "
+                f"Labels shaped {tuple(rows.shape)} must be one-hot rows over {len(integers)} classes. "
                 "Give one class per row."
             )
-        column = rows.long().argmax(1)
-        return column if self.own else self.integers[self.positions.argsort()].to(rows.device)[column]
+        return torch.tensor(integers, device=rows.device)[rows.long().argmax(1)]
 
     def _named(self, names: list[str]) -> Tensor:
         if unknown := sorted(set(names) - set(self.place)):

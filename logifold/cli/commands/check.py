@@ -26,9 +26,10 @@ class Settings:
 
 
 def main(path: str, overrides: list[str]) -> None:
+    from logifold.society.society import find_damage
 
     society = logifold.Society(path)
-    if problems := society.check():
+    if problems := find_damage(society.path):
         raise DamageError("\n  ".join([f"The society at {path} is damaged:", *problems]))
     print(f"The society at {path} is whole: {len(society)} members.")
     if not (able := [member for member in society.members.values() if member.weights is not None]):
@@ -40,10 +41,11 @@ def main(path: str, overrides: list[str]) -> None:
         if overrides:
             raise
         print(f"No member was run. {error}")
-        return
+        val = build = None
     if problems := society.check(val, build):
         raise LogifoldError("\n  ".join(["Some members fail when they are run:", *problems]))
-    print(f"{len(able)} were run, and gave the outputs that they stored.")
+    if val is not None:
+        print(f"{len(able)} were run, and gave the outputs that they stored.")
 
 
 def _validation(society: "logifold.Society", overrides: list[str]) -> tuple[Settings, Any]:

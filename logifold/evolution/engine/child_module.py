@@ -152,7 +152,7 @@ class ChildModule(Chart):
             self.best["weights"] = self._weights
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["apprentice"] = [self.seconds, self.batches, self.best]
+        checkpoint["child"] = [self.seconds, self.batches, self.best]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.seconds, self.batches, self.best = checkpoint["apprentice"]
+        self.seconds, self.batches, self.best = checkpoint["child"]

@@ -23,7 +23,7 @@ from logifold.evolution.registry import WANTED_ACCURACY, all_operations
 from logifold.files import fingerprint
 from logifold.models.calling.state import weights_of
 from logifold.models.composite import head_of
-from logifold.society.admission.joining import enrol_child
+from logifold.society.inference.probe import layouts_like
 from logifold.society.inference.running import precision_settings
 from logifold.society.member import CUSTOM, Lineage, Member, check_name
 from logifold.society.rows.loaders import sample_ids
@@ -132,7 +132,7 @@ class ChildTraining:
         """
         training, rows = self.training, self.home_rows(child) if rows is None else rows
         premises = self.name, self.key, training.train_loader, training.val_loader, parents
-        training.on_rank_zero(lambda: check_run(self.society, *premises))
+        is_trained = training.on_rank_zero(lambda: check_run(self.society, *premises))
         module = child.module(training, self.recipe)
         module.train()
         loaders = adjust(module) if adjust else None
@@ -178,7 +178,12 @@ class ChildTraining:
         )
 
         def store() -> Member:
-            joined = enrol_child(self.society, member, best["logits"], best["weights"])
+            labels = self.society.labels
+            assert labels is not None
+            probed = child.networks.probed(member, layouts_like(training.some_inputs()), best["weights"])
+            joined = self.society._store.join(
+                probed, best["logits"], labels, None, best["weights"], is_trained
+            )
             shutil.rmtree(folder, ignore_errors=True)
             return joined
 
@@ -202,7 +207,8 @@ class ChildTraining:
         train = self.answers(module, self.training.loader(distinct))[repeats]
         val = self.answers(module, self.training.val_loader)
         hook.remove()
-        module.read, module.source, module.unpack = head.forward, None, None
+        module.read = head.forward
+        module.source = module.unpack = module.reader = None
         # Labels are read as users give them: by name where the names are integers.
         classes = self.society.classes
         names = torch.tensor(classes) if isinstance(classes[0], int) else torch.arange(len(classes))
@@ -233,7 +239,7 @@ def train_copy(
 
     The ``options`` are the keywords of `ChildTraining`.
     """
-    source = choose_parent(society, parent, training.metric)
+    source = choose_parent(society, parent, training)
     options["recipe"] = options.get("recipe") or inherited_recipe(society, source)
     if (job := ChildTraining(society, training, operation, parents=[parent], **options)).done:
         return job.done

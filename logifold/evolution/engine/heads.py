@@ -10,7 +10,7 @@ from logifold.errors import LogifoldError
 from logifold.evolution.engine.parents import Child
 from logifold.evolution.engine.training import Training
 from logifold.models.building import BUILDERS
-from logifold.models.calling.state import weights_of
+from logifold.models.calling.state import Shell, weights_of
 from logifold.models.composite import HEADS, head_of
 from logifold.voting.targets import ClassName
 
@@ -82,10 +82,8 @@ def with_head(
         changes |= {"place": path or None, "kind": "logits"}
     child = parent.rebuilt(network, **changes)
     prefix = f"{path}." if path else ""
-    old, slots = weights_of(parent.net), weights_of(child.net)
-    for key, slot in slots.items():
-        if key not in (f"{prefix}weight", f"{prefix}bias"):
-            slot.copy_(old[key])
+    replaced = f"{prefix}weight", f"{prefix}bias"
+    Shell(child.net).load({key: x for key, x in weights_of(parent.net).items() if key not in replaced})
     shares = inheritance(member.targets, targets)
     before, after = head_of(parent.net, path), head_of(child.net, path)
     if member.merge:

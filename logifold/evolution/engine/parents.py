@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.engine.child_module import ChildModule
 from logifold.evolution.engine.training import Training
-from logifold.models.calling.batches import split_batch
-from logifold.models.calling.hooks import own_hooks, through_hooks
 from logifold.society.inference.loading import Networks
 from logifold.society.inference.running import Transform
 from logifold.society.member import Member
@@ -18,11 +16,11 @@ from logifold.society.society import Society
 from logifold.training.recipe import Recipe
 from logifold.voting.baselines import overall_score
 from logifold.voting.deciding.goal import Goal
-from logifold.voting.deciding.metrics import Metric, check_metric
+from logifold.voting.deciding.metrics import check_metric
 
 
-def choose_parent(society: Society, name: str | None, metric: Metric | None = None) -> Member:
-    """A member by its name, or the best with weights of a run, a committee or (``None``) the active ones."""
+def choose_parent(society: Society, name: str | None, training: Training) -> Member:
+    """A member by its name, or the best that can be run of a run, a committee or the active ones."""
     members = society.members
     names = [name] if name in members else society.select(name)
     able = [name for name in names if name and members[name].weights is not None]
@@ -33,8 +31,9 @@ def choose_parent(society: Society, name: str | None, metric: Metric | None = No
         )
     # A view has its parent's weights, and a child of it would see all its inputs changed.
     able = [name for name in able if members[name].lineage.operation != "view"] or able
-    evidence, goal = society.evidence(able).for_choosing(), Goal(check_metric(metric))
-    return members[max(reversed(able), key=lambda name: overall_score(evidence, name, goal))]
+    evidence, goal = society.evidence(able).sound().for_choosing(), Goal(check_metric(training.metric))
+    ranked = sorted(reversed([*evidence.atlas.charts]), key=lambda name: -overall_score(evidence, name, goal))
+    return members[Networks(society, training.build).runnable(ranked or able, most=1)[0]]
 
 
 def founder(society: Society, member: Member) -> Member:
@@ -89,14 +88,10 @@ class Child:
             unpack=training.unpack,
         )
         module.source, module.adversarial = training.data_module, self.adversarial
+        module.reader = training.reader
         return module
 
     @torch.no_grad()
     def sample(self, training: Training) -> Tensor:
         """Its (rows, targets) logits on a few training inputs, which are the same at every call."""
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            batch = next(iter(training.loader(torch.arange(min(8, len(training.rows))))))
-            if (source := training.data_module) is not None:
-                batch = through_hooks(source, own_hooks(source), batch, torch.device("cpu"))
-        return self.module(training).eval().logits((training.unpack or split_batch)(batch)[0]).float()
+        return self.module(training).eval().logits(training.some_inputs()).float()

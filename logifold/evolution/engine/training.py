@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, Subset
 
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.registry import EPOCHS
-from logifold.models.calling.batches import Unpack, labelled
+from logifold.models.calling.batches import Unpack, labelled, split_batch
+from logifold.models.calling.hooks import own_hooks, through_hooks
 from logifold.society.inference.loading import Build
 from logifold.society.rows.loaders import (
     first_of_each,
-    label_reader,
     planned_rows,
     require_whole_pass,
     sample_ids,
@@ -27,6 +27,7 @@ from logifold.society.society import Society
 from logifold.training.ranks import each_loader, has_passing_ranks, on_rank_zero
 from logifold.training.recipe import Recipe
 from logifold.voting.deciding.metrics import Metric, check_metric
+from logifold.voting.labels import LabelReader, as_column
 from logifold.voting.targets import ClassName
 
 T = TypeVar("T")
@@ -97,7 +98,9 @@ class Training:
         self.rows = _rows_of(self.train_loader)
         # Set by `evolve`, whose children must fit a budget of time.
         self.time_limit: float | None = None
-        self._labels: dict[object, tuple[Tensor, Tensor]] = {}
+        #: Reads the training labels as `read_labels` last did.
+        self.reader: LabelReader | None = None
+        self._labels: dict[object, tuple[Tensor, Tensor, LabelReader]] = {}
 
     def changed(self, **changes: Any) -> "Training":
         """The same data, prepared and read only once, under other settings."""
@@ -116,26 +119,35 @@ class Training:
 
         Where they are ``optional`` they are not read, and are all -1.
         """
-        classes = tuple(society.classes)
 
-        def read(loader: DataLoader[Any]) -> Tensor:
-            reader = label_reader(classes, loader)
+        def read(loader: DataLoader[Any]) -> list[Any]:
             with torch.random.fork_rng(devices=[]):
-                return torch.cat([reader(labelled(batch, self.unpack)[1]).cpu() for batch in loader])
+                return [label for batch in loader for label in as_column(labelled(batch, self.unpack)[1])]
 
-        if (key := (classes, optional)) not in self._labels:
-            order = first_of_each(torch.tensor(planned_rows(self.val_loader)))
-            train = (
-                torch.full_like(self.rows, -1)
-                if optional
-                else read(self.loader(torch.arange(len(self.rows))))
+        if (key := (tuple(society.classes), optional)) not in self._labels:
+            order, given = first_of_each(torch.tensor(planned_rows(self.val_loader))), read(self.val_loader)
+            reader, self.reader = (
+                society.label_reader(self.val_loader),
+                society.label_reader(self.train_loader),
             )
-            self._labels[key] = train, read(self.val_loader)[order]
+            val = reader.known([given[row] for row in order.tolist()], society.labels)
+            self.reader.count_as(reader)
+            everything = self.loader(torch.arange(len(self.rows)))
+            train = torch.full_like(self.rows, -1) if optional else self.reader(read(everything))
+            self._labels[key] = train, val, self.reader
+        train, val, self.reader = self._labels[key]
         if (validation := society.validation) is not None:
-            validation.require_same(
-                self._labels[key][1], sample_ids(self.val_loader.dataset), "to be trained"
-            )
-        return self._labels[key][0]
+            validation.require_same(val, sample_ids(self.val_loader.dataset), "to be trained")
+        return train
+
+    def some_inputs(self) -> Any:
+        """A few raw training inputs, which are the same at every call."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            batch = next(iter(self.loader(torch.arange(min(8, len(self.rows))))))
+            if (source := self.data_module) is not None:
+                batch = through_hooks(source, own_hooks(source), batch, torch.device("cpu"))
+        return (self.unpack or split_batch)(batch)[0]
 
     def loader(self, rows: Tensor, shuffle: bool = False) -> DataLoader[Any]:
         """A loader like the user's over some of its rows, which may repeat."""

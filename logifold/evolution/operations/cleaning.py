@@ -21,7 +21,7 @@ def clean(
     Those are the rows to whose label the vote gives less than an equal share of the probability. Each class
     keeps at least the likelier half of its rows, so a rare or hard one is not lost.
     """
-    source = engine.choose_parent(society, parent, training.metric)
+    source = engine.choose_parent(society, parent, training)
     recipe = engine.inherited_recipe(society, source)
     job = engine.ChildTraining(society, training, "clean", parents=[parent], name=name, recipe=recipe)
     if job.done:

@@ -28,7 +28,7 @@ def average(
 
     def add() -> list[Member]:
         everyone = society.members
-        best = engine.choose_parent(society, None, training.metric) if members is None else None
+        best = engine.choose_parent(society, None, training) if members is None else None
         names = (
             [n for n, m in everyone.items() if m.run_id == best.run_id and m.run == best.run]
             if best
@@ -71,7 +71,7 @@ def add_views(
     from logifold.society.derived.ranking import ranked
 
     def add() -> list[Member]:
-        everyone, asked = society.members, parent or engine.choose_parent(society, None, training.metric).run
+        everyone, asked = society.members, parent or engine.choose_parent(society, None, training).run
         best = ranked(
             society, (everyone[name] for name in society.select([asked])), training.metric or "accuracy"
         )
@@ -92,4 +92,6 @@ def _bench(society: Society, training: engine.Training, members: Sequence[Member
     training.read_labels(society, optional=True)
     networks = Networks(society, training.build)
     networks.to(training.ranks.strategy.root_device)
+    for member in members:
+        networks.require_proof(member)
     return Bench(networks, training.train_loader, training.val_loader, training.unpack, training.data_module)

@@ -41,7 +41,7 @@ def distill(
     """
     import torch
 
-    source = engine.choose_parent(society, parent, training.metric)
+    source = engine.choose_parent(society, parent, training)
     options: dict[str, Any] = {"epochs": 10, "recipe": engine.inherited_recipe(society, source), "head": head}
     options["teachers"] = None if members is None else list(members)
     job = engine.ChildTraining(

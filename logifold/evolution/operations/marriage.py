@@ -37,7 +37,7 @@ def marry(
     """
     import torch
 
-    from logifold.models.calling.state import weights_of
+    from logifold.models.calling.state import Shell, weights_of
     from logifold.models.composite import MAX_PARENTS
     from logifold.voting.targets import name_targets, resolve_targets
 
@@ -50,7 +50,7 @@ def marry(
     )
     if job.done:
         return job.done
-    members = [engine.choose_parent(society, parent, training.metric) for parent in parents]
+    members = [engine.choose_parent(society, parent, training) for parent in parents]
     if len({str(member.preprocessing) for member in members}) > 1:
         raise LogifoldError(
             f"{listing(member.name for member in members)} preprocess their inputs differently, and a child "
@@ -67,9 +67,8 @@ def marry(
         network = {"name": "married", "parents": described, "outputs": len(named)}
         child = copies[0].rebuilt(network, targets=named, kind="logits", place=None, merge=None)
         net: Any = child.net
-        for slots, copy in zip(map(weights_of, net.parents), copies, strict=True):
-            for key, tensor in weights_of(copy.net).items():
-                slots[key].copy_(tensor)
+        for inner, copy in zip(net.parents, copies, strict=True):
+            Shell(inner).load(weights_of(copy.net))
         shares = torch.cat([engine.inheritance(member.targets, named) for member in members], dim=1)
         net.head.weight.copy_(shares / shares.sum(1, keepdim=True).clamp(min=1))
     with job.seeded():

@@ -79,7 +79,7 @@ def _migrate(
     )
     if job.done:
         return job.done
-    source, n_classes = engine.choose_parent(society, parent, training.metric), len(society.classes)
+    source, n_classes = engine.choose_parent(society, parent, training), len(society.classes)
     evidence = society.evidence([*society.active, source.name]).for_choosing()
     targets = evidence.atlas.charts[source.name]
     owner = owners(targets, n_classes)

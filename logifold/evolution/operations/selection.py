@@ -28,7 +28,8 @@ def battle(society: Society, accuracy: float = WANTED_ACCURACY, committee: Commi
 
     levels = torch.tensor([check_accuracy(accuracy)], dtype=torch.float64)
     active = set(society.active)
-    evidence = society.evidence([name for name in society.select(committee) if name in active]).for_choosing()
+    evidence = society.evidence([name for name in society.select(committee) if name in active])
+    evidence = evidence.sound().for_choosing()
     charts, labels, n_classes = evidence.atlas.charts, evidence.labels, len(society.classes)
     fine = [name for name, targets in charts.items() if is_fine(targets)]
     covered, losers = dict[frozenset[int], torch.Tensor](), []

@@ -109,7 +109,7 @@ def _specialist(
     job = engine.ChildTraining(society, training, operation, parents=[parent], targets=named, **options)
     if job.done:
         return job.done
-    source = engine.choose_parent(society, parent, training.metric)
+    source = engine.choose_parent(society, parent, training)
     named = named or weak_targets(society, source)
     with job.seeded():
         child = engine.Child.of(society, source, training)

@@ -108,7 +108,7 @@ def scale(
     )
     if job.done:
         return job.done
-    source, job.epochs = engine.choose_parent(society, parent, training.metric), 0
+    source, job.epochs = engine.choose_parent(society, parent, training), 0
     child = engine.Child.of(society, source, training)
     wanted, path = (child.sample(training) * factor).softmax(1), engine.find_head(child, training, head)[0]
     for tensor in head_of(child.net, path).parameters():
@@ -127,7 +127,7 @@ def grows_throughout(member: Member) -> bool:
 
 
 def _wider(parent: engine.Child, training: engine.Training, factor: float, head: str | None) -> engine.Child:
-    from logifold.models.calling.state import weights_of
+    from logifold.models.calling.state import Shell, weights_of
     from logifold.models.composite import head_of
 
     network, old = parent.member.network or {}, weights_of(parent.net)
@@ -148,7 +148,9 @@ def _wider(parent: engine.Child, training: engine.Training, factor: float, head:
         for key in ("weight", "bias"):
             if prefix + key in old:
                 old[f"{prefix}1.{key}"] = old.pop(prefix + key)
-    slots = weights_of(child.net)
+    shell = Shell(child.net)
+    shell.load({key: old.pop(key) for key in shell.extras})
+    slots = shell.slots
     for key, tensor in old.items():
         # The old units come first, and hear nothing from the new ones until training says so.
         if tensor.ndim > 1:

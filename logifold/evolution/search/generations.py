@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from logifold.errors import LogifoldError, listing
@@ -18,6 +19,7 @@ from logifold.evolution.search.probing import seconds_per_pass, takes_images, tr
 from logifold.evolution.search.situation import Situation
 from logifold.evolution.search.strategy import Move, choose_move
 from logifold.files import fingerprint, now
+from logifold.society.inference.loading import Networks
 from logifold.society.member import Member, check_name
 from logifold.society.society import Society
 from logifold.voting.baselines import overall_score
@@ -89,7 +91,7 @@ class _Evolution:
         journal, agree = self.training.on_rank_zero(lambda: self.journal), self.training.on_rank_zero
         if journal["plan"] or journal["finished"] == [self.unit, self.budget]:
             return journal["plan"]
-        leader = agree(lambda: choose_parent(self.society, None, self.training.metric))
+        leader = agree(lambda: choose_parent(self.society, None, self.training))
         probed = self.society, leader, self.training, self.labels
         if self.timed and (network := fingerprint(leader.network)) not in self._pace:
             self._pace[network] = seconds_per_pass(*probed)
@@ -103,12 +105,24 @@ class _Evolution:
         best: dict[str, Member] = {}
         ranked = sorted(evidence.atlas.charts, key=lambda name: -overall_score(evidence, name, goal))
         for member in (leader, *(members[name] for name in ranked)):
-            if member is leader or (member.weights is not None and member.lineage.operation != "view"):
-                best.setdefault(member.run_id or member.name, member)
+            run = member.run_id or member.name
+            if run not in best and (member is leader or self._can_be_parent(member)):
+                best[run] = member
         return list(best.values())
 
+    def _can_be_parent(self, member: Member) -> bool:
+        if member.lineage.operation == "view":
+            return False
+        with suppress(LogifoldError):
+            return self._networks.obstacle(member) is None
+        return False
+
+    @cached_property
+    def _networks(self) -> Networks:
+        return Networks(self.society, self.training.build)
+
     def _new_plan(self, leader: Member, pace: float) -> dict[str, Any] | None:
-        journal, evidence = self.journal, self.society.evidence().for_choosing()
+        journal, evidence = self.journal, self.society.evidence().sound().for_choosing()
         passes = (self.budget - journal[self.unit]) / pace
         answering = _ANSWERING * len(self.training.val_loader.dataset) / len(self.labels)
         answering *= 2 if (leader.network or {}).get("mirror") else 1

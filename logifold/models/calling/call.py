@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from logifold.errors import LogifoldError
 from logifold.models.calling.hooks import hooked_inputs
+from logifold.models.calling.state import device_of
 
 #: The attribute under which a network that was built from settings keeps the layout for its batch hooks.
 HOOK_LAYOUT = "_logifold_hooks"
@@ -22,11 +22,6 @@ def find_outputs(result: Any, place: str | None = None) -> Tensor | None:
     key = place or "logits"
     found = result.get(key) if isinstance(result, Mapping) else getattr(result, key, None)
     return found if isinstance(found, Tensor) else None
-
-
-def device_of(network: nn.Module) -> torch.device | None:
-    """Where the network's first tensor is, if it has any."""
-    return next((tensor.device for tensor in chain(network.parameters(), network.buffers())), None)
 
 
 def call_network(

@@ -9,7 +9,6 @@ Hooks take a whole batch, and a member is given inputs alone. So a network's set
   list or dict of those, or ``None`` for the whole batch.
 """
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
@@ -20,7 +19,6 @@ from torch import Tensor, nn
 
 from logifold.models.calling.batches import (
     Unpack,
-    copy_inputs,
     count_inputs,
     items_of,
     labelled,
@@ -101,21 +99,8 @@ def hooked_inputs(module: nn.Module, layout: Mapping[str, Any], inputs: Any, dev
     if not names:
         return inputs
     with torch.autocast(device.type, enabled=False):
-        if layout:
-            batch = through_hooks(module, names, _fill(layout, inputs), device)
-            return _select(layout["after"], batch) if "after" in layout else split_batch(batch)[0]
-        # An empty layout stands for one that was not recorded, and the usual ones are tried.
-        try:
-            labels, copy = torch.zeros(count_inputs(inputs), dtype=torch.long), copy_inputs(inputs)
-            batch = {**copy, "labels": labels} if isinstance(inputs, Mapping) else [copy, labels]
-            return split_batch(through_hooks(module, names, batch, device))[0]
-        except Exception as error:  # The user's own code runs here, and may raise anything.
-            warnings.warn(
-                f"{type(module).__name__} runs without its batch hooks, which fail on (inputs, labels): "
-                f"{error!r}. See with society.check(val, build) whether it needs them.",
-                stacklevel=1,
-            )
-            return inputs
+        batch = through_hooks(module, names, _fill(layout, inputs), device)
+    return _select(layout["after"], batch) if "after" in layout else split_batch(batch)[0]
 
 
 def _readable(batch: Any, unpack: Unpack | None) -> tuple[Any, Any]:

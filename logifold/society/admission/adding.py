@@ -1,6 +1,5 @@
 """What `Society.add` does with each kind of thing that it is given."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from os import PathLike
@@ -14,7 +13,7 @@ from torch.utils.data import DataLoader
 from logifold.errors import LogifoldError, listing
 from logifold.models.calling.batches import Unpack
 from logifold.models.calling.copying import UncopyableError, bare_network, copy_network
-from logifold.models.calling.state import weights_of
+from logifold.models.calling.state import Shell, weights_of
 from logifold.society.admission.checkpoints import add_checkpoints
 from logifold.society.admission.estimators import (
     estimator_answers,
@@ -29,7 +28,8 @@ from logifold.society.admission.state_dicts import load_strictly, read_saved
 from logifold.society.inference.running import Transform
 from logifold.society.member import Lineage, Member, check_name
 from logifold.society.membership import Membership
-from logifold.society.rows.loaders import label_reader
+from logifold.society.rows.estimator_traces import was_fitted_on
+from logifold.society.rows.premises import checking_rows, warn_of_training
 from logifold.voting.outputs import check_kind
 from logifold.voting.targets import NamedTargets, name_targets, resolve_targets
 
@@ -60,6 +60,10 @@ class Addition:
 
     def add(self, source: Any, network: Any = None) -> Member:
         """Check and store whatever ``source`` is."""
+        with checking_rows(self.society._store, self.name, self.val):
+            return self._add(source, network)
+
+    def _add(self, source: Any, network: Any) -> Member:
         is_path = isinstance(source, str | PathLike)
         if network is not None:
             if not is_path and not isinstance(source, Mapping):
@@ -69,8 +73,9 @@ class Addition:
                 )
             return self._weights(Path(source).expanduser() if is_path else source, network)
         if isinstance(source, nn.Module):
-            member, module = self._with_hooks(self._network_member(source, is_saved=False), source)
-            return enrol(self.society, *self._validate(member, module), weights_of(module))
+            member, module = self._with_hooks(self._network_member(source), source)
+            weights = weights_of(module)
+            return enrol(self.society, *self._validate(member, module), weights)
         if isinstance(source, Mapping) or (is_path and self._holds_weights(Path(source).expanduser())):
             raise LogifoldError(
                 f"{self.who}{f' ({source})' if is_path else ''} is given as weights, which need their "
@@ -88,7 +93,7 @@ class Addition:
         lineage = Lineage(settings=self.origin)
         return Member(self.name, self.name, name_targets(self.classes, targets), kind, lineage)
 
-    def _network_member(self, network: nn.Module, is_saved: bool) -> Member:
+    def _network_member(self, network: nn.Module) -> Member:
         """Outputs follow the classes that the network itself lists, or else the society's."""
         if hasattr(network, "_charted_network"):
             return self._member("logits", network.targets)  # type: ignore[arg-type]
@@ -97,14 +102,11 @@ class Addition:
         own = [named[str(labels[output])] for output in sorted(labels) if str(labels[output]) in named]
         if own and len(own) == len(labels):
             return self._member("logits", own)
-        if self.targets is None and (order := label_reader(self.classes, self.val).order()) != self.classes:
-            doubt = (
+        if self.targets is None and (order := self.society.label_reader(self.val).order()) != self.classes:
+            raise LogifoldError(
                 f"{self.who}: the data set lists the classes as {listing(order)} and the society as "
-                f"{listing(self.classes)}. Say with `targets` which the outputs follow"
+                f"{listing(self.classes)}. Say with `targets` which the outputs follow."
             )
-            if is_saved:
-                raise LogifoldError(f"{doubt}.")
-            warnings.warn(f"{doubt}; the society's order is assumed.", stacklevel=1)
         return self._member("logits", None)
 
     def _with_hooks(self, member: Member, module: nn.Module) -> tuple[Member, nn.Module]:
@@ -126,7 +128,7 @@ class Addition:
             network = network() if is_maker else network
         if not isinstance(network, nn.Module):
             raise LogifoldError(f"{self.who}: `network` must be a module, or a function that makes one.")
-        member, module = self._with_hooks(self._network_member(network, is_saved=True), network)
+        member, module = self._with_hooks(self._network_member(network), network)
         try:
             module = copy_network(module)
         except UncopyableError:
@@ -138,17 +140,20 @@ class Addition:
             )
         who = f"{self.who} ({source})" if isinstance(source, Path) else self.who
         saved = read_saved(source, who)
-        load_strictly(module, saved.tensors, who)
+        load_strictly(Shell(module), saved.tensors, who)
         member = replace(member, epoch=saved.epoch, step=saved.step)
         return enrol(self.society, *self._validate(member, module), weights_of(module))
 
     def _estimator(self, estimator: Any) -> Member:
         labels = estimator_labels(estimator, self.who)
-        own = estimator_targets(labels, self.classes, self.val, self.who) if self.targets is None else None
+        own = estimator_targets(labels, self.society, self.val, self.who) if self.targets is None else None
         if (member := self._member("probs", own)).kind != "probs":
             raise LogifoldError(f"{self.who} is an estimator, which gives probabilities. Leave `kind` out.")
-        answers = estimator_answers(estimator, self.val, self.classes, self.transform, self.unpack, self.who)
+        answers = estimator_answers(estimator, self.val, self.society, self.transform, self.unpack, self.who)
         member = with_mapping(member, self.mapping, answers.outputs, [[label] for label in labels])
+        if isinstance(self.val, tuple) and was_fitted_on(estimator, self.val[0]):
+            warn_of_training(self.name, "was trained on the validation rows")
+            answers = replace(answers, is_trained=True)
         return enrol(self.society, member, answers)
 
     def _outputs(self, outputs: Any) -> Member:

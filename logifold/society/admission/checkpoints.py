@@ -8,10 +8,10 @@ from pathlib import Path
 
 from torch import nn
 
-from logifold.errors import LogifoldError
+from logifold.errors import LogifoldError, WriteError
 from logifold.files import fingerprint, tensor_digest
 from logifold.limits import MAX_CHARTS
-from logifold.models.calling.state import weights_of
+from logifold.models.calling.state import Shell, weights_of
 from logifold.society.admission.joining import Answers, checked_logits, enrol
 from logifold.society.admission.state_dicts import Saved, load_strictly, read_saved
 from logifold.society.member import Member, check_name
@@ -33,9 +33,11 @@ def add_checkpoints(
     if any(other.run == run.name and other.run_id != run.run_id for other in members.values()):
         raise LogifoldError(f"The society already has another run named {run.name!r}. Choose another name.")
 
+    shell = Shell(network)
+
     def load(path: Path) -> Saved:
         who = f"Chart {run.name!r} ({path})"
-        load_strictly(network, (saved := read_saved(path, who)).tensors, who)
+        load_strictly(shell, (saved := read_saved(path, who)).tensors, who)
         return saved
 
     planned = _plan(run, folder, load)
@@ -53,7 +55,15 @@ def add_checkpoints(
     # Names already in use go first: they change nothing, and they alone can still be refused.
     for path in sorted(passed, key=lambda path: planned[path].name not in members):
         load(path)
-        joined[path] = enrol(society, *passed[path], weights_of(network), quiet=path != latest)
+        try:
+            joined[path] = enrol(society, *passed[path], weights_of(network), quiet=path != latest)
+        except WriteError as error:
+            if len(society.members) == len(members):
+                raise
+            raise LogifoldError(
+                f"Only {len(joined)} of the {len(passed)} checkpoints could be written to the society "
+                f"({error.__cause__}). Free some space, and the same call adds the others."
+            ) from error
     return joined[latest]
 
 

@@ -1,6 +1,5 @@
 """Anything with ``predict_proba`` and ``classes_`` as a member, of which only the outputs are stored."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from logifold.errors import LogifoldError
 from logifold.models.calling.batches import Unpack, map_tensors
 from logifold.society.admission.joining import Answers, run_over
 from logifold.society.inference.running import Transform
+from logifold.society.membership import Membership
 from logifold.society.rows.loaders import label_reader
 from logifold.voting.targets import ClassName
 
@@ -32,10 +32,14 @@ def estimator_labels(estimator: Any, who: str) -> list[Any]:
     return [label.item() if hasattr(label, "item") else label for label in labels]
 
 
-def estimator_targets(labels: list[Any], classes: Sequence[ClassName], val: Any, who: str) -> list[ClassName]:
+def estimator_targets(labels: list[Any], society: Membership, val: Any, who: str) -> list[ClassName]:
     """The classes that an estimator's ``labels`` stand for, read as the validation labels are."""
+    classes, reader = society.classes, society.label_reader(val)
+    if len(labels) == len(classes):
+        # Only the classes as they are now give it one output for each.
+        reader = label_reader(classes, val)
     try:
-        return [classes[position] for position in label_reader(classes, val)(labels).tolist()]
+        return [classes[position] for position in reader(labels).tolist()]
     except LogifoldError as error:
         raise LogifoldError(f"{who}: {error} Say with `targets` what its `classes_` stand for.") from error
 
@@ -43,7 +47,7 @@ def estimator_targets(labels: list[Any], classes: Sequence[ClassName], val: Any,
 def estimator_answers(
     estimator: Any,
     val: Any,
-    classes: Sequence[ClassName],
+    society: Membership,
     transform: Transform | None,
     unpack: Unpack | None,
     who: str,
@@ -58,4 +62,4 @@ def estimator_answers(
         raise LogifoldError(
             f"{who} is an estimator, so `val` must be the pair (inputs, labels), or a loader."
         )
-    return run_over(answer, [val] if isinstance(val, tuple) else val, classes, unpack, who)
+    return run_over(answer, [val] if isinstance(val, tuple) else val, society, unpack, who)

@@ -1,6 +1,6 @@
 """Making a member out of a network or saved outputs, with every check that comes before the disk."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
@@ -12,25 +12,25 @@ from torch.utils.data import DataLoader, Dataset
 from logifold.errors import LogifoldError
 from logifold.models import describe_network, describe_transform
 from logifold.models.calling.batches import Unpack, copy_inputs, labelled
-from logifold.models.calling.call import device_of
 from logifold.models.calling.copying import bare_network
 from logifold.models.calling.hooks import describe_hooks, own_hooks, through_hooks
-from logifold.models.calling.state import evaluating
+from logifold.models.calling.state import device_of, evaluating
 from logifold.models.pretrained import label_names
 from logifold.society.admission.mapping import LabelMapping, with_mapping
-from logifold.society.inference.running import Transform, in_precision, present_precision, run_member
+from logifold.society.inference.probe import layouts_like, take_probe
+from logifold.society.inference.running import Transform, in_precision, present_precision, probing, run_member
 from logifold.society.member import CUSTOM, Member
 from logifold.society.membership import Membership
 from logifold.society.rows.loaders import (
     first_of_each,
-    label_reader,
     planned_rows,
     require_whole_pass,
     sample_ids,
 )
+from logifold.voting.labels import as_column
 from logifold.voting.outputs import as_tensor
 from logifold.voting.promise.row_checks import require_home_rows, warn_if_chance, warn_if_probabilities
-from logifold.voting.targets import ClassName, resolve_targets
+from logifold.voting.targets import resolve_targets
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,13 @@ class Answers:
         outputs: (rows, outputs), as the network gives them.
         labels: (rows,) class positions.
         sample_ids: One per row, where the data has them.
+        is_trained: Whether the chart is known to have learnt from these rows.
     """
 
     outputs: Tensor
     labels: Tensor
     sample_ids: list[str] | None = None
+    is_trained: bool = False
 
 
 def network_settings(network: nn.Module, run: str, hooks: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def hooks_of(module: nn.Module, val: Any, unpack: Unpack | None) -> dict[str, An
 def run_over(
     answer: Callable[[Any], Any],
     val: Iterable[Any],
-    classes: Sequence[ClassName],
+    society: Membership,
     unpack: Unpack | None,
     who: str,
 ) -> Answers:
@@ -82,18 +84,20 @@ def run_over(
     rows = planned_rows(val)
     if isinstance(val, DataLoader):
         require_whole_pass([rows], val, who)
-    reader, outputs, labels = label_reader(classes, val), [], []
+    outputs, labels = [], []
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         for batch in val:
             inputs, truth = labelled(batch, unpack)
             outputs.append(as_tensor(answer(inputs), who).to("cpu", copy=True))
-            labels.append(reader(truth).cpu())
+            labels += as_column(truth)
     if not outputs:
         raise LogifoldError(f"{who}: the validation loader is empty.")
-    order = slice(None) if rows is None else first_of_each(torch.tensor(rows))
-    return Answers(
-        torch.cat(outputs)[order], torch.cat(labels)[order], sample_ids(getattr(val, "dataset", None))
-    )
+    answers = torch.cat(outputs)
+    if rows is not None:
+        order = first_of_each(torch.tensor(rows))
+        answers, labels = answers[order], [labels[row] for row in order.tolist()]
+    positions = society.label_reader(val).known(labels, society.labels)
+    return Answers(answers, positions, sample_ids(getattr(val, "dataset", None)))
 
 
 def network_answers(
@@ -109,8 +113,11 @@ def network_answers(
     lineage = replace(member.lineage, settings=member.lineage.settings | present_precision(network))
     member = replace(member, lineage=lineage, network=member.network or network_settings(network, member.run))
 
+    layouts: list[Any] = []
+
     def answer(inputs: Any) -> Tensor:
         nonlocal member
+        layouts[:] = layouts or layouts_like(inputs)
         with in_precision(member, device_of(network) or torch.device("cpu")):
             outputs = run_member(member, network, inputs, transform)
         # On the first batch, so that a misspelt label does not wait for the whole pass.
@@ -119,7 +126,9 @@ def network_answers(
         return outputs
 
     with evaluating(network.modules()):
-        answers = run_over(answer, val, society.classes, unpack, f"Chart {member.name!r}")
+        answers = run_over(answer, val, society, unpack, f"Chart {member.name!r}")
+        probe = take_probe(probing(member, network, transform), layouts, member.kind)
+    member = replace(member, probes=[probe] if probe else [])
     steps = None if transform is None else describe_transform(transform)
     return replace(member, transform=CUSTOM if transform is not None and steps is None else steps), answers
 
@@ -150,14 +159,10 @@ def enrol(
     classes, logits = society.classes, checked_logits(society, member, answers)
     if member.kind == "logits":
         warn_if_probabilities(member.name, logits if member.merge is None else answers.outputs)
-    joined = society._store.join(member, logits, answers.labels, answers.sample_ids, weights)
+    joined = society._store.join(
+        member, logits, answers.labels, answers.sample_ids, weights, answers.is_trained
+    )
     if not quiet:
         targets = resolve_targets(classes, member.targets, member.name)
         warn_if_chance(member.name, logits, targets, answers.labels, len(classes))
     return joined
-
-
-def enrol_child(society: Membership, member: Member, logits: Tensor, weights: Mapping[str, Tensor]) -> Member:
-    """Store a member that was made here, with its (rows, targets) logits on the society's own rows."""
-    assert society.validation is not None
-    return society._store.join(member, logits, society.validation.labels, None, weights)

@@ -1,27 +1,26 @@
-"""Fresh validation rows in place of the old ones, or beside them."""
+"""Fresh validation rows in place of the old ones or beside them, corrected labels, and the way back."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from os import PathLike
-from pathlib import Path
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from logifold.errors import LogifoldError, listing
 from logifold.models.calling.batches import Unpack
-from logifold.pools import order_by_id, read_labels
-from logifold.society.admission.extension import batches_of_inputs, read_rows, require_runnable, same_answers
-from logifold.society.admission.saved_outputs import saved_outputs
-from logifold.society.folds.splitting import numbered
-from logifold.society.inference.loading import Build, Networks
+from logifold.society.admission.fresh_rows import FreshRows, same_answers
+from logifold.society.admission.replacing import Answered, Change
+from logifold.society.folds.splitting import divided_rows, numbered
+from logifold.society.inference.loading import Build
+from logifold.society.member import Member
 from logifold.society.membership import Membership
+from logifold.society.rows.premises import trained_on_rows
 from logifold.society.storage.validation import Validation
-from logifold.voting.evidence import mark_groups
-from logifold.voting.labels import LabelReader
-from logifold.voting.promise.copies import find_originals
+from logifold.voting.evidence import mark_groups, representatives
+from logifold.voting.promise.copies import find_originals, first_alike
 from logifold.voting.targets import resolve_targets
 
 
@@ -35,116 +34,134 @@ def revalidate(
     join: bool,
     groups: Any,
 ) -> None:
-    """Nothing changes unless every member answers the fresh rows. The same call again does nothing."""
-    store, old, members, classes = society._store, society.validation, society.members, society.classes
-    if old is None or not members:
+    """Nothing changes unless every member answers the rows. The same call again does nothing.
+
+    A row that the society has had before keeps all that is known of it: its calibration mark, its group, its
+    fold with the answers out of fold, and who was trained on it.
+    """
+    change = Change(society)
+    old, members = change.current, change.members
+    if not members:
         raise LogifoldError("The society has no member yet. Harvest or add one first.")
-    labels, ids, answers = _answers(society, val, Networks(society, build), unpack, outputs)
-    last = slice(-len(labels), None) if join else slice(None)
-    if old.labels[last].equal(labels) and all(
-        same_answers(answers[name], store.logits(member)[last]) for name, member in members.items()
-    ):
+    fresh = FreshRows(change, val, build, unpack, outputs)
+    if groups is not None:
+        groups = numbered(groups, len(fresh.stays), "groups")[fresh.stays].unique(return_inverse=True)[1]
+    if _has_already(change, fresh, groups, slice(-len(fresh.labels) if join else None, None)):
         return
-    if join and ids and old.sample_ids and (twice := sorted(set(ids) & set(old.sample_ids))):
+    earlier = {key: rows for key in change.sets if ((rows := fresh.rows_in(key)) >= 0).any()}
+    if join and old.key in earlier:
         raise LogifoldError(
-            f"The validation set has the samples {listing(twice, 3)} already. Give fresh rows alone."
+            f"The validation set has {int((earlier[old.key] >= 0).sum()):,} of these rows already. Give "
+            "fresh rows alone, or leave `join` out."
+        )
+    new = _validation(change, fresh, earlier, groups)
+    trained = trained_on_rows(society, members.values(), val).union(*map(change.trained_on, earlier))
+    if new.folds is not None and len(divided_rows(new.folds, new.groups)):
+        # A fold's model then answered groups of which it had learnt other rows.
+        trained |= {name for name, member in members.items() if member.n_folds or member.weights is None}
+    if newly := sorted(trained - change.trained_on(old.key)):
+        warnings.warn(
+            f"{listing(newly)} learnt from these rows or their groups, and will vote only if no other member "
+            "can, with no promise. Validate on rows that no chart trains on.",
+            stacklevel=1,
         )
 
-    header, count = store.header, store.header.get("revalidations", 0) + 1
-    groups = None if groups is None else numbered(groups, len(labels), "groups")
+    def logits(member: Member) -> Tensor:
+        own = fresh.out_of_fold(member, earlier)
+        if not join:
+            return own
+        stored = change.store.logits(member)
+        return torch.cat([stored, own.to(stored)])
+
+    if join:
+        new, trained = old.followed_by(new), trained | change.trained_on(old.key)
+    event = f"The society was revalidated on {len(fresh.labels):,} {'more ' * join}rows."
+    change.commit([*change.sets, Answered(new, logits, trained)], event)
+
+
+def _has_already(change: Change, fresh: FreshRows, groups: Tensor | None, rows: slice) -> bool:
+    """Whether these rows of the current set are the fresh ones, with the same labels, groups and answers."""
+    old = change.current
+    if not old.labels[rows].equal(fresh.labels):
+        return False
+    if groups is not None and (
+        old.groups is None or not first_alike(groups).equal(first_alike(old.groups[rows]))
+    ):
+        return False
+    same = {old.key: torch.arange(len(old.labels))[rows]}
+    # A member that is not run keeps its answers out of fold, which say nothing of whether the rows are those.
+    return all(
+        same_answers(
+            fresh.out_of_fold(member, same) if member.name in fresh.by_fold else fresh.logits[member.name],
+            change.store.logits(member)[rows],
+        )
+        for member in change.members.values()
+    )
+
+
+def _validation(
+    change: Change, fresh: FreshRows, earlier: Mapping[str, Tensor], given: Tensor | None
+) -> Validation:
+    """The fresh rows as a set. ``earlier`` gives their (rows,) positions in the sets that have some."""
+    classes, header, labels = change.society.classes, change.header, fresh.labels
     charts = (
-        (answers[name], resolve_targets(classes, member.targets, name)) for name, member in members.items()
+        (fresh.logits[name], resolve_targets(classes, member.targets, name))
+        for name, member in change.members.items()
     )
-    units = find_originals(charts, labels, len(classes)) if groups is None else groups
-    new = Validation(
-        labels, mark_groups(units, header["calibration"], header["seed"] + 1000 * count), ids, groups
+    units = find_originals(charts, labels, len(classes)) if given is None else given
+    seed = header["seed"] + 1000 * (header.get("revalidations", 0) + 1)
+    marks = mark_groups(units, header["calibration"], seed)
+    folds, groups = torch.full_like(labels, -1), torch.arange(len(labels))
+    for key, rows in earlier.items():
+        known, is_own = change.store.validation_at(key), rows >= 0
+        marks[is_own] = known.calibration[rows[is_own]]
+        if known.folds is not None:
+            folds[is_own] = known.folds[rows[is_own]]
+        if known.groups is not None:
+            groups[is_own] = known.groups[rows[is_own]] + groups.max() + 1
+    groups = groups.unique(return_inverse=True)[1]
+    if given is not None:
+        # The one row of a group that the promise tests must have chosen nothing, so its mark is the group's.
+        groups, marks = given, marks[representatives(given)]
+    has_groups = given is not None or len(groups.unique()) < len(groups)
+    return Validation(
+        labels, marks, fresh.ids, groups if has_groups else None, folds if folds.max() >= 0 else None
     )
-    new = old.followed_by(new) if join else new
-    kept = [old.key, *(earlier["key"] for earlier in header.get("replaced", []))]
-    while new.key in kept:
-        # Logits are filed by the labels and the marks, and with no calibration rows those can recur.
-        new = replace(new, calibration=new.calibration.index_fill(0, new.calibration.byte().argmin(), True))
-    with store.writing() as files:
-        if store.members() != members or store.header["validation"] != old.key:
-            raise LogifoldError("The society changed meanwhile, and was not revalidated. Try again.")
-        for name, member in members.items():
-            logits = (
-                torch.cat([(earlier := store.logits(member)), answers[name].to(earlier)])
-                if join
-                else answers[name]
-            )
-            # With the old keys too, a record is whole on either side of the header's change.
-            filed = {key: reference for key, reference in member.outputs.items() if key in kept}
-            filed |= store.tensors.put(files, {new.key: logits})
-            files.write_document(store.member_path(name), replace(member, outputs=filed).to_document())
-        # Members that were trained on the old rows are not held to that on others.
-        cleared = header.get("cleared", []) if join else sorted(store.read_note("trained"))
-        store.stage_validation(files, new, revalidations=count, cleared=cleared, replaced=[_entry(header)])
-    society.record_event(
-        f"The society was revalidated on {len(labels):,} {'more' if join else 'fresh'} rows."
-    )
+
+
+def correct_labels(society: Membership, corrections: Any) -> None:
+    """Change some labels, and nothing else of their rows. The same call again does nothing."""
+    change = Change(society)
+    old = change.current
+    if not isinstance(corrections, Mapping):
+        raise LogifoldError("`corrections` must be a dict from a row's number or id to its right label.")
+    if society.waiting:
+        raise LogifoldError(f"Labels cannot be corrected until all folds have ended. {society.waiting[0]}")
+    by_id = {name: row for row, name in enumerate(old.sample_ids or ())}
+    keys = [key.item() if hasattr(key, "item") else key for key in corrections]
+    rows = [key if isinstance(key, Integral) else by_id.get(key, -1) for key in keys]
+    if unknown := [key for key, row in zip(keys, rows, strict=True) if not 0 <= row < len(old.labels)]:
+        raise LogifoldError(
+            f"The validation set has no row {listing(unknown)}. Give a number from 0 to "
+            f"{len(old.labels) - 1:,} or an id, as likely_wrong_labels does."
+        )
+    labels, reader = old.labels.clone(), society.label_reader()
+    for row, label in zip(rows, corrections.values(), strict=True):
+        labels[row] = reader([label])[0]
+    if n_changed := int((labels != old.labels).sum()):
+        corrected = Answered(replace(old, labels=labels), change.store.logits, change.trained_on(old.key))
+        change.commit([*change.sets, corrected], f"{n_changed:,} of the validation labels were corrected.")
 
 
 def restore_validation(society: Membership) -> None:
-    """Swap the validation set with the one that it replaced."""
-    store = society._store
-    with store.writing() as files:
-        header = store.header
-        if not header.get("replaced"):
-            raise LogifoldError("There is no earlier validation set. A change of classes gives it up.")
-        (earlier,) = header["replaced"]
-        if later := [
-            name for name, member in store.members().items() if earlier["key"] not in member.outputs
-        ]:
-            raise LogifoldError(
-                f"{listing(later)} joined after the revalidation, and never answered the earlier rows. "
-                f"Remove them first, or revalidate on the earlier loader."
-            )
-        changes = {"cleared": earlier["cleared"], "replaced": [_entry(header)]}
-        store.stage_validation(
-            files, store.validation_at(earlier["key"]), revalidations=header["revalidations"] + 1, **changes
-        )
-    society.record_event("The earlier validation set was brought back.")
-
-
-def _entry(header: dict[str, Any]) -> dict[str, Any]:
-    return {"key": header["validation"], "cleared": header.get("cleared", [])}
-
-
-def _answers(
-    society: Membership, val: Any, networks: Networks, unpack: Unpack | None, outputs: Mapping[str, Any]
-) -> tuple[Tensor, list[str] | None, dict[str, Tensor]]:
-    """The fresh rows' (rows,) labels and their ids, and each member's (rows, targets) logits."""
-    members, classes = society.members, society.classes
-    if unknown := [name for name in outputs if name not in members]:
-        raise LogifoldError(f"The society has no member {listing(unknown)}. It has {listing(members)}.")
-    run = {name: member for name, member in members.items() if name not in outputs}
-    if bare := [name for name, member in run.items() if member.weights is None]:
+    """Go back to the set before the current one, which takes its place behind all the others."""
+    change = Change(society)
+    *earlier, current = change.sets
+    if not earlier:
+        raise LogifoldError("There is no earlier validation set.")
+    if later := [name for name, member in change.members.items() if earlier[-1] not in member.outputs]:
         raise LogifoldError(
-            f"{listing(bare, 50)} cannot be run, having outputs but no weights. Nothing has changed. Give "
-            "their outputs on the fresh rows as `outputs`, or remove them."
+            f"{listing(later)} joined after the revalidation, and never answered the earlier rows. "
+            f"Remove them first, or revalidate on the earlier loader."
         )
-    require_runnable(networks, run)
-    if run or isinstance(val, DataLoader):
-        labels, ids = read_rows(val, classes, unpack)
-    elif isinstance(val, str | PathLike):
-        labels, ids = read_labels(Path(val).expanduser(), classes)
-    else:
-        labels, ids = LabelReader(classes)(val).cpu(), None
-    answers = {}
-    for name, given in outputs.items():
-        values, own = saved_outputs(society, members[name], given)
-        if own is not None and ids is not None:
-            values = values[order_by_id(own, ids, f"Chart {name!r}", "the fresh rows")]
-        ids = ids or own
-        answers[name] = members[name].logits(values)
-        if len(values) != len(labels):
-            raise LogifoldError(
-                f"Chart {name!r} has {len(values):,} rows of outputs for {len(labels):,} labels."
-            )
-    networks.to(torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu"))
-    with torch.random.fork_rng(devices=[]):
-        answers |= {
-            name: networks.logits(m, batches_of_inputs(val, 0, unpack)).cpu() for name, m in run.items()
-        }
-    return labels, ids, answers
+    change.commit([current, *earlier], "The earlier validation set was brought back.")

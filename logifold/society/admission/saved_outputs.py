@@ -16,7 +16,7 @@ from logifold.pools.outputs import file_logits
 from logifold.society.admission.joining import Answers
 from logifold.society.member import Member
 from logifold.society.membership import Membership
-from logifold.voting.labels import LabelReader
+from logifold.voting.labels import as_column
 from logifold.voting.outputs import as_tensor, look_like_probabilities, require_same_kind
 
 
@@ -27,14 +27,15 @@ def saved_answers(
 
     ``reading`` holds the keywords of `read_outputs` for ``outputs`` and of `read_labels` for ``labels``.
     """
-    classes, who = society.classes, f"Chart {member.name!r}"
+    who = f"Chart {member.name!r}"
     who, label_ids = f"{who} ({outputs})" if isinstance(outputs, str | PathLike) else who, None
     values, ids = saved_outputs(society, member, outputs, mapped, reading.get("outputs"))
     values = values.cpu()
     if isinstance(labels, str | PathLike):
-        truth, label_ids = read_labels(Path(labels).expanduser(), classes, **reading.get("labels", {}))
+        given, label_ids = saved_labels(society, labels, **reading.get("labels", {}))
     else:
-        truth = LabelReader(classes)(labels).cpu()
+        given = as_column(labels)
+    truth = society.label_reader().known(given, society.labels)
     known = None if society.validation is None else society.validation.sample_ids
     own, theirs = ids or index_ids(outputs), label_ids or index_ids(labels)
     if own and theirs and not (ids and label_ids) and set(own) == set(theirs):
@@ -57,6 +58,15 @@ def saved_answers(
         )
         values, truth, ids = values[order], truth if settled else truth[order], known
     return Answers(values, truth, ids)
+
+
+def saved_labels(society: Membership, path: Any, **reading: Any) -> tuple[list[Any], list[str] | None]:
+    """A file's labels as the society's `LabelReader` takes them, and their ids."""
+    history = society.class_history
+    listed = history.listed(society.classes)
+    positions, ids = read_labels(Path(path).expanduser(), listed, **reading)
+    are_counted = history.numbering or history.before_split
+    return positions.tolist() if are_counted else [listed[row] for row in positions.tolist()], ids
 
 
 def saved_outputs(

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from logifold.errors import LogifoldError, listing
-from logifold.models.calling.state import plain_key
+from logifold.models.calling.state import Shell, as_weights, plain_key, weights_of
 
 
 class _Ignored:
@@ -77,7 +77,7 @@ def read_saved(source: Path | Mapping[str, Any], who: str) -> Saved:
     """The weights in a checkpoint, state dict or safetensors file. ``who`` names the chart and the file."""
     content = _read(source, who) if isinstance(source, Path) else source
     if _is_state(content):
-        return Saved(content)
+        return Saved(as_weights(content))
     entries = content if isinstance(content, Mapping) else {}
     found = [key for key, value in entries.items() if _is_state(value)]
     if "state_dict" in entries:
@@ -89,14 +89,15 @@ def read_saved(source: Path | Mapping[str, Any], who: str) -> Saved:
     if not found:
         raise LogifoldError(f"{who} holds no state dict of tensors alone. Save `model.state_dict()`.")
     epoch, step = (n if type(n) is int else None for n in (entries.get("epoch"), entries.get("global_step")))
-    return Saved(entries[found[0]], epoch, step)
+    return Saved(as_weights(entries[found[0]]), epoch, step)
 
 
 def _is_state(content: Any) -> bool:
     return (
         isinstance(content, Mapping)
         and bool(content)
-        and all(isinstance(key, str) and isinstance(value, Tensor) for key, value in content.items())
+        and all(isinstance(key, str) for key in content)
+        and all(isinstance(value, Tensor) or key.endswith("_extra_state") for key, value in content.items())
     )
 
 
@@ -138,18 +139,18 @@ def _fault(path: Path, error: Exception) -> str:
     return f"is damaged, or was not saved by torch or safetensors{cause}. Copy or save it again."
 
 
-def load_strictly(network: nn.Module, saved: Mapping[str, Tensor], who: str) -> None:
+def load_strictly(shell: Shell, saved: Mapping[str, Tensor], who: str) -> None:
     """Give every tensor of the network its saved value, and leave no saved tensor unused.
 
     The keys may differ by what compiling and data parallelism add, and by one prefix that all of them share.
     """
-    own = network.state_dict()
-    slots = {key: value for key, value in own.items() if isinstance(value, Tensor)}
+    slots = weights_of(shell.module)
     loaded = {key: saved[name] for key, name in _pair_keys(slots, saved, who).items()}
     first: dict[object, str] = {}
     for key, tensor in loaded.items():
         slot = slots[key]
-        if tensor.shape != slot.shape or tensor.is_floating_point() != slot.is_floating_point():
+        is_alike = tensor.shape == slot.shape and tensor.is_floating_point() == slot.is_floating_point()
+        if not is_alike and key not in shell.extras:
             raise LogifoldError(
                 f"{who} does not fit the network: {key} is saved as {tensor.dtype} {tuple(tensor.shape)}, "
                 f"not {slot.dtype} {tuple(slot.shape)}. Give the network the sizes that it was trained with."
@@ -161,8 +162,7 @@ def load_strictly(network: nn.Module, saved: Mapping[str, Tensor], who: str) -> 
             )
     # safetensors keeps one key of each tied group.
     filled = {key: loaded[first[_identity(slot)]] for key, slot in slots.items() if _identity(slot) in first}
-    own.update(filled)
-    network.load_state_dict(own, strict=True)
+    shell.load(filled)
 
 
 def _identity(tensor: Tensor) -> object:

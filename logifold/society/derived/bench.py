@@ -17,6 +17,7 @@ from logifold.society.admission.joining import Answers
 from logifold.society.admission.keep import Keep
 from logifold.society.inference.checking import member_inputs
 from logifold.society.inference.loading import Networks
+from logifold.society.inference.probe import layouts_like
 from logifold.society.member import Lineage, Member
 from logifold.society.rows.sampling import drawn_rows, same_random_state
 from logifold.voting.evidence import own_order
@@ -130,9 +131,13 @@ class Bench:
     def admit(self, member: Member, outputs: Tensor, weights: Mapping[str, Tensor]) -> Member:
         """Store a member. The same one again changes nothing, and another under its name gets a number."""
         assert self.society.validation is not None
-        joined = offer(
-            self.society, member, Answers(outputs, self.society.validation.labels), weights, Keep()
+        members = self.society.members
+        is_trained = self.society.was_trained(
+            members[name] for name in member.lineage.parents if name in members
         )
+        answers = Answers(outputs, self.society.validation.labels, is_trained=is_trained)
+        member = self.networks.probed(member, layouts_like(self.first_val_inputs(member)), weights)
+        joined = offer(self.society, member, answers, weights, Keep())
         assert joined is not None
         return joined
 

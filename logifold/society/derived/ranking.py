@@ -36,7 +36,7 @@ def tempered_loss(society: Membership, member: Member, logits: Tensor, metric: M
 def ranked(society: Membership, members: Iterable[Member], metric: Metric = "accuracy") -> list[Member]:
     """The sound members that have weights and are no view, best first. Those with more targets lead."""
     able = {m.name: m for m in members if m.weights is not None and m.lineage.operation != "view"}
-    evidence = society.evidence(list(able))
+    evidence = society.evidence(list(able)).sound()
 
     def rank(member: Member) -> tuple[int, float]:
         return -len(member.targets), tempered_loss(society, member, evidence.logits[member.name], metric)

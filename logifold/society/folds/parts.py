@@ -29,7 +29,7 @@ def record_folds(society: Society, validation: Validation, recipe: str) -> None:
             note.update(k=int(validation.folds.max()) + 1, recipe=recipe)
     with store.writing() as files:
         if store.validation is None and store.read_note("folds")["recipe"] == recipe:
-            store.stage_validation(files, validation)
+            store.begin_with(files, validation)
 
 
 def calibration_settings(society: Society) -> tuple[float, int]:
@@ -46,10 +46,8 @@ def part_of(society: Society, number: int) -> Society:
     )
     part._views = society._views
     if part.validation is None:
-        rows = (whole.folds == number).nonzero()[:, 0]
-        ids = whole.sample_ids and [whole.sample_ids[row] for row in rows.tolist()]
         with part._store.writing() as files:
-            part._store.stage_validation(files, Validation(whole.labels[rows], whole.calibration[rows], ids))
+            part._store.begin_with(files, replace(whole, groups=None, folds=None).rows(whole.folds == number))
     return part
 
 
@@ -96,9 +94,7 @@ def _join(society: Society, run: str, ids: list[str], keep: Keep) -> str:
     if not all(epochs):
         raise LogifoldError(f"Fold {epochs.index({})} of the run {run!r} stored no epoch. Train it again.")
     run_id = fingerprint(ids)
-    if any(part._trained(fold) for part, fold in zip(parts, folds, strict=True)):
-        with society.edit_note("trained") as note:
-            note[run_id] = f"A fold of chart {run!r} was trained on its validation rows."
+    is_trained = any(part.was_trained(fold) for part, fold in zip(parts, folds, strict=True))
     label = claim_label(society, run, run_id)
 
     def admit(name: str, members: list[Member], keep: Keep, **fields: Any) -> None:
@@ -110,7 +106,8 @@ def _join(society: Society, run: str, ids: list[str], keep: Keep) -> str:
         for number, (part, own) in pairs:
             logits[validation.folds == number] = part._store.logits(own).float()
             weights |= {f"folds.{number}.{key}": tensor for key, tensor in part.weights(own).items()}
-        offer(society, member, Answers(logits, validation.labels), weights if member.network else None, keep)
+        answers = Answers(logits, validation.labels, is_trained=is_trained)
+        offer(society, member, answers, weights if member.network else None, keep)
 
     # A fold that stopped early lends its last epoch to the later members.
     for position in sorted({key for fold in epochs for key in fold if key >= max(map(min, epochs))}):
@@ -152,7 +149,12 @@ def _whole(members: list[Member]) -> Member:
     cost = {**first.lineage.cost, "seconds": round(sum(m.lineage.cost.get("seconds", 0) for m in members), 3)}
     lineage = replace(first.lineage, parents=[], cost=cost)
     network = first.network and {"name": "folded", **reading}
-    return replace(first, network=network, place=None, kind="logits", lineage=lineage)
+    probes = [probe for member in members for probe in member.probes]
+    proof: dict[str, Any] = {
+        "probes": probes if len(probes) == len(members) else [],
+        "mismatch": next((member.mismatch for member in members if member.mismatch), None),
+    }
+    return replace(first, network=network, place=None, kind="logits", lineage=lineage, **proof)
 
 
 def _tidy(part: Society, run: str, run_id: str) -> None:

@@ -74,12 +74,17 @@ def from_splitter(splitter: Any, labels: Tensor, groups: Tensor | None, most: in
     return folds
 
 
+def divided_rows(folds: Tensor, groups: Tensor | None) -> Tensor:
+    """The positions of rows that lie in another of the (rows,) folds than some others of their group."""
+    if groups is None:
+        return folds.new_empty(0)
+    one = torch.zeros(int(groups.max()) + 1, dtype=folds.dtype).scatter_(0, groups, folds)[groups]
+    return (one != folds).nonzero()[:, 0]
+
+
 def require_whole_groups(folds: Tensor, groups: Tensor | None) -> None:
     """Refuse (rows,) folds that divide a group."""
-    if groups is None:
-        return
-    one = torch.zeros(int(groups.max()) + 1, dtype=folds.dtype).scatter_(0, groups, folds)[groups]
-    if len(rows := (one != folds).nonzero()[:, 0]):
+    if len(rows := divided_rows(folds, groups)):
         raise LogifoldError(
             f"The rows {listing(rows.tolist(), 3)} are in another fold than others of their group, so a "
             f"model would be judged on a group that it trained on. Split by group."

@@ -12,16 +12,16 @@ from logifold.models.calling.batches import Unpack, copy_inputs, count_inputs, s
 from logifold.models.calling.copying import UncopyableError
 from logifold.models.calling.hooks import own_hooks, raw_inputs, through_hooks
 from logifold.society.inference.loading import Networks
+from logifold.society.inference.probe import HALF_TOLERANCE, TOLERANCE, layouts_like
 from logifold.society.member import Member
 from logifold.society.rows.loaders import planned_rows, require_whole_pass
 
-#: How far logits may move by rounding, as a share of the largest: in full and in half precision.
-TOLERANCE, HALF_TOLERANCE = 0.01, 0.08
 #: Classes less likely than e to this power are all the same to a vote.
 NEGLIGIBLE = -15.0
 #: `check_members` runs whole batches until it has this many rows.
 ROWS = 64
 
+RANDOM_DATA = "The validation data changes each time that it is read, as under a random transform"
 _OTHER_INPUTS = (
     "Either these are not the rows and transforms that it was validated on, or the module in `build` does "
     "not compute what the trained one did"
@@ -44,38 +44,34 @@ def differ(member: Member, first: Tensor, second: Tensor) -> bool:
 
 
 def mismatch(
-    member: Member, stored: Tensor, run: Callable[[Any], Tensor], read: Callable[[], Any], otherwise: str
+    member: Member, stored: Tensor, run: Callable[[Any], Tensor], inputs: Any, otherwise: str
 ) -> str | None:
-    """How ``run(read())`` fails to give the (rows, targets) ``stored`` logits, and the likely cause.
+    """How ``run(inputs)`` fails to give the (rows, targets) ``stored`` logits, and the likely cause.
 
-    ``otherwise`` is the cause that is left when the inputs and the network are both repeatable.
+    ``otherwise`` is the cause that is left when the network is repeatable.
     """
-    inputs = read()
-    try:
-        if not differ(member, stored, again := run(inputs)):
-            return None
-        if differ(member, again, run(inputs)):
-            cause = "It is random or keeps state in evaluation mode, as with F.dropout without `training`"
-        elif not same_tensors(inputs, read()):
-            cause = "The validation data changes each time that it is read, as under a random transform"
-        elif member.kind == "logits" and not differ(member, stored, again.softmax(1)):
-            cause = "The stored outputs are the softmax of the network's. Store its logits"
-        else:
-            cause = otherwise
-    except UncopyableError:
-        raise
-    except Exception as error:  # The user's own code runs here, and may raise anything.
-        return f"cannot be run ({type(error).__name__}: {str(error).rstrip('.')})."
+    if not differ(member, stored, again := run(inputs)):
+        return None
+    if differ(member, again, run(inputs)):
+        cause = "It is random or keeps state in evaluation mode, as with F.dropout without `training`"
+    elif member.kind == "logits" and not differ(member, stored, again.softmax(1)):
+        cause = "The stored outputs are the softmax of the network's. Store its logits"
+    else:
+        cause = otherwise
     return f"does not give the outputs that it stored. {cause}."
 
 
 def _as_validated(networks: Networks, member: Member, rows: list[int], batches: list[Any]) -> Tensor:
     """A member's (rows, targets) logits on some validation rows, each from the fold that answered it."""
     folds = getattr(networks.society.validation, "folds", None)
+
+    def logits(part: Member) -> Tensor:
+        return part.logits(networks.unproved_outputs(part, batches))
+
     if not member.n_folds or folds is None:
-        return networks.logits(member, batches)
+        return logits(member)
     answers = {
-        number: networks.logits(member.fold(number) if number >= 0 else member, batches).float()
+        number: logits(member.fold(number) if number >= 0 else member).float()
         for number in folds[rows].unique().tolist()
     }
     return torch.stack([answers[number][place] for place, number in enumerate(folds[rows].tolist())])
@@ -108,14 +104,32 @@ def check_members(networks: Networks, names: Iterable[str], val: Any, unpack: Un
         return batches
 
     faults: dict[str, list[str]] = {}
+    proved = {}
     with torch.random.fork_rng(devices=[]):
-        # Read twice, so that `mismatch` can tell data that is random.
         readings = [first_batches(), first_batches()]
         for member in (members[name] for name in evidence.atlas.charts if members[name].weights is not None):
-            reader = member.fold(0) if member.n_folds else member
-            inputs = [[member_inputs(reader, batch, unpack) for batch in batches] for batches in readings]
-            own = rows[: sum(map(count_inputs, inputs[0]))]
-            stored, run = evidence.logits[member.name][own], partial(_as_validated, networks, member, own)
-            if fault := mismatch(member, stored, run, iter(inputs).__next__, _OTHER_INPUTS):
+            inputs, again = ([member_inputs(member.parts()[0], each, unpack) for each in r] for r in readings)
+            first_rows = rows[: sum(map(count_inputs, inputs))]
+            stored = evidence.logits[member.name][first_rows]
+            run = partial(_as_validated, networks, member, first_rows)
+            try:
+                fault = mismatch(
+                    member, stored, run, inputs, _OTHER_INPUTS if same_tensors(inputs, again) else RANDOM_DATA
+                )
+            except UncopyableError:
+                raise
+            except Exception as error:  # The user's own code runs here, and may raise anything.
+                fault = f"cannot be run ({type(error).__name__}: {str(error).rstrip('.')})."
+            if fault:
                 faults.setdefault(fault, []).append(member.name)
-    return [f"{'Each of ' * (len(own) > 1)}{listing(own)} {fault}" for fault, own in faults.items()]
+            elif networks.obstacle(member):
+                # Real rows outweigh whatever was held against it, so it may vote with this `build`.
+                proved[member.name] = member, networks.probed(member, layouts_like(inputs[0]))
+    if proved:
+        networks.society._store.update(proved)
+    return sentences(faults)
+
+
+def sentences(faults: dict[str, list[str]]) -> list[str]:
+    """One for each fault, given the names of the members that have it."""
+    return [f"{'Each of ' * (len(names) > 1)}{listing(names)} {fault}" for fault, names in faults.items()]

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -13,9 +13,16 @@ from torch import Tensor, nn
 from logifold.errors import DamageError, LogifoldError, listing
 from logifold.files import fingerprint
 from logifold.models import build_network, build_transform
-from logifold.models.calling.state import weights_of
+from logifold.models.calling.state import MisfitError, Shell
 from logifold.models.views import BUILT_IN, built_in_view
-from logifold.society.inference.running import Transform, in_precision, member_precision, run_member
+from logifold.society.inference.probe import passes, take_probe
+from logifold.society.inference.running import (
+    Transform,
+    in_precision,
+    member_precision,
+    probing,
+    run_member,
+)
 from logifold.society.member import CUSTOM, Member
 from logifold.society.membership import Membership
 from logifold.society.storage.tensors import contents
@@ -28,13 +35,19 @@ Build = Mapping[str, Maker | tuple[Maker, Transform]]
 MEMORY_BUDGET = 2**30
 
 
-@dataclass
-class _Shell:
-    """One module that the members of one architecture take turns in."""
+_EDITED = (
+    "it no longer gives the outputs that it stored, most likely because the code of its model or of its "
+    "preprocessing was edited after training. Give `build` the code as it was, or remove it"
+)
+_RECHECK = "If `build` does compute what was validated, society.check(val, build) lets it vote again"
 
-    module: nn.Module
-    tensors: dict[str, Tensor]
-    loaded: dict[str, str] = field(default_factory=dict)
+
+class _Shell(Shell):
+    """One module that the members of one architecture take turns in. ``loaded`` has its tensors' digests."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.loaded: dict[str, str] = {}
 
 
 def _apply(inputs: Any, step: Transform) -> Any:
@@ -62,6 +75,7 @@ class Networks:
         self._shells: dict[str, _Shell] = {}
         self._kept: dict[str, Tensor] = {}
         self._kept_bytes = 0
+        self._faults: dict[str, tuple[Member, str | None]] = {}
         #: Members take turns in one module, so threads must take turns too.
         self.lock = threading.RLock()
 
@@ -81,26 +95,82 @@ class Networks:
         if member.weights is None:
             return "it has outputs but no weights"
         try:
+            fault = self._fault(member)
             self.society._store.tensors.verify(member.weights.values())
         except DamageError as error:
             return str(error)
-        self.transform(member)
-        self._require_fit(member, self._shell(member).tensors)
+        return fault
+
+    def require_proof(self, member: Member) -> None:
+        """Refuse a member that would not give the outputs that it stored."""
+        if fault := self._fault(member):
+            raise LogifoldError(f"The member {member.name!r} cannot be run: {fault}.")
+
+    def _fault(self, member: Member) -> str | None:
+        """Why it would not. A member is tried once, when it is first loaded."""
+        with self.lock:
+            tried, fault = self._faults.get(member.name, (None, None))
+            if tried is not member and tried != member:
+                fault = self._try(member)
+                self._faults[member.name] = member, fault
+            return fault
+
+    def _try(self, member: Member) -> str | None:
+        if member.mismatch is not None:
+            return f"it {member.mismatch} {_RECHECK}"
+        for part in member.parts():
+            transform = self.transform(part)
+            try:
+                shell = self._shell(part)
+                self._load(part, shell, keep=False)
+            except MisfitError as error:
+                return (
+                    f"it does not fit the module given for it, as {error}. In `build`, pass the kind "
+                    "of module that was harvested or added"
+                )
+            is_half = any(slot.is_floating_point() and slot.itemsize == 2 for slot in shell.slots.values())
+            answer = probing(part, shell.module, transform)
+            try:
+                if not all(passes(probe, answer, part.kind, is_half) for probe in part.probes):
+                    return f"{_EDITED}. {_RECHECK}"
+            except Exception as error:  # The user's own code runs here, and may raise anything.
+                return f"{_EDITED} ({type(error).__name__}: {error}). {_RECHECK}"
         return None
 
-    def runnable(self, names: Iterable[str]) -> list[str]:
-        """The members that can be run, with a warning that names the others."""
+    def probed(
+        self, member: Member, layouts: list[Any], weights: Mapping[str, Tensor] | None = None
+    ) -> Member:
+        """The member with new probes of what it computes here, with its stored weights or with these."""
+        probes = []
+        with self.lock:
+            for number, part in enumerate(member.parts()):
+                if weights is None:
+                    self._load(part, self._shell(part), keep=False)
+                else:
+                    start = f"folds.{number}." if member.n_folds else ""
+                    self._put(
+                        part, {key[len(start) :]: x for key, x in weights.items() if key.startswith(start)}
+                    )
+                answer = probing(part, self.module(part), self.transform(part))
+                probes.append(take_probe(answer, layouts, part.kind))
+        taken = [probe for probe in probes if probe is not None]
+        return replace(member, probes=taken if len(taken) == len(probes) else [], mismatch=None)
+
+    def runnable(self, names: Iterable[str], most: int | None = None) -> list[str]:
+        """The members that can be run, or the first so many, with a warning that names those passed over."""
         members, able, unable = self.society.members, list[str](), dict[str, list[str]]()
         for name in names:
             obstacle = self.obstacle(members[name])
             (able if obstacle is None else unable.setdefault(obstacle, [])).append(name)
+            if len(able) == most:
+                break
         reasons = "; ".join(f"{listing(group)}: {obstacle}" for obstacle, group in unable.items())
         if unable and not able:
             raise LogifoldError(
-                f"No member can be run on new inputs ({reasons}). Pass outputs to `society.vote`."
+                f"No member can be run on new inputs ({reasons}). Saved outputs can vote in `society.vote`."
             )
         if unable:
-            warnings.warn(f"Some members cannot be run, and do not vote ({reasons}).", stacklevel=1)
+            warnings.warn(f"Some members cannot be run, and are left out ({reasons}).", stacklevel=1)
         return able
 
     def transform(self, member: Member) -> Transform | None:
@@ -130,9 +200,10 @@ class Networks:
 
     def copy(self, member: Member) -> nn.Module:
         """A network of its own with the member's weights, on the CPU and in evaluation mode."""
-        network = self._make(member).cpu()
-        self._load(member, _Shell(network, weights_of(network)), keep=False)
-        return network
+        self.require_proof(member)
+        shell = _Shell(self._make(member).cpu())
+        self._load(member, shell, keep=False)
+        return shell.module
 
     def module(self, member: Member) -> nn.Module:
         """The module in which the member takes its turns. It may hold another member's weights."""
@@ -145,17 +216,27 @@ class Networks:
     @torch.no_grad()
     def outputs(self, member: Member, batches: Iterable[Any], keep: bool = False) -> Tensor:
         """Like `logits`, but as the network gives them, unchecked."""
-        self._load(member, self._shell(member), keep)
-        return torch.cat(list(self._run(member, batches)))
+        self.require_proof(member)
+        return self.unproved_outputs(member, batches, keep)
+
+    @torch.no_grad()
+    def unproved_outputs(self, member: Member, batches: Iterable[Any], keep: bool = False) -> Tensor:
+        """Like `outputs`, for a caller that judges the member itself."""
+        with self.lock:
+            self._load(member, self._shell(member), keep)
+            return torch.cat(list(self._run(member, batches)))
 
     @torch.no_grad()
     def outputs_with(self, member: Member, weights: Mapping[str, Tensor], batches: Iterable[Any]) -> Tensor:
         """Like `outputs`, with weights that are not stored. They stay in `module` until the next call."""
-        shell = self._shell(member)
-        shell.loaded.clear()
-        for key, slot in shell.tensors.items():
-            slot.copy_(weights[key])
+        self._put(member, weights)
         return torch.cat(list(self._run(member, batches)))
+
+    def _put(self, member: Member, weights: Mapping[str, Tensor]) -> None:
+        shell = self._shell(member)
+        shell.require_keys(weights)
+        shell.loaded.clear()
+        shell.load(weights)
 
     def features(self, member: Member, head: str, batches: Iterable[Any], keep: bool = False) -> Tensor:
         """The (rows, features) that the member's layer named ``head`` reads."""
@@ -209,39 +290,23 @@ class Networks:
         if (key := fingerprint([member.network, str(dtype)])) not in self._shells:
             with torch.inference_mode(False), in_precision(member, self.device):
                 module = self._make(member).to(self.device, dtype)
-            self._shells[key] = _Shell(module, weights_of(module))
+            self._shells[key] = _Shell(module)
         return self._shells[key]
 
-    def _require_fit(self, member: Member, tensors: Mapping[str, Tensor]) -> None:
-        stored = member.weights or {}
-        if differing := sorted(stored.keys() ^ tensors.keys()):
-            raise LogifoldError(
-                f"The weights of {member.name!r} do not fit the module given for it: only one of them has "
-                f"{listing(differing, 4)}. In `build`, pass the kind of module that was harvested or added."
-            )
-
-    @torch.no_grad()
     def _load(self, member: Member, shell: _Shell, keep: bool, prefix: str = "") -> None:
         """Copy in only the tensors that differ, so a frozen body is read once for all its epochs."""
-        self._require_fit(member, shell.tensors)
         stored = member.weights or {}
-        wanted = contents(stored).items()
-        changed = {
-            key: name for key, name in wanted if shell.loaded.get(key) != name and key.startswith(prefix)
-        }
-        read = self.society._store.tensors.get(
-            {key: stored[key] for key in changed if changed[key] not in self._kept}
-        )
-        for key, name in changed.items():
-            tensor, slot = read[key] if key in read else self._kept[name], shell.tensors[key]
-            if tensor.shape != slot.shape:
-                raise LogifoldError(
-                    f"The weights of {member.name!r} do not fit the module given for it: {key} is stored as "
-                    f"{tuple(tensor.shape)}, not {tuple(slot.shape)}. Correct its entry in `build`."
-                )
-            slot.copy_(tensor, non_blocking=slot.is_cuda)
-            shell.loaded[key] = name
+        shell.require_keys(stored)
+        wanted = {key: name for key, name in contents(stored).items() if key.startswith(prefix)}
+        changed = {key: name for key, name in wanted.items() if shell.loaded.get(key) != name}
+        if changed:
+            unread = {key: stored[key] for key, name in changed.items() if name not in self._kept}
+            kept = {key: self._kept[name] for key, name in changed.items() if name in self._kept}
+            shell.load(self.society._store.tensors.get(unread) | kept)
+            shell.loaded |= changed
+        for key, slot in shell.slots.items() if keep else ():
+            is_new = key in wanted and wanted[key] not in self._kept
             # First come, first kept: members run in a cycle, where evicting the oldest would miss every time.
-            if keep and name not in self._kept and self._kept_bytes + slot.nbytes <= self.memory:
-                self._kept[name] = slot.clone()
+            if is_new and self._kept_bytes + slot.nbytes <= self.memory:
+                self._kept[wanted[key]] = slot.clone()
                 self._kept_bytes += slot.nbytes

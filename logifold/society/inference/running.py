@@ -1,7 +1,8 @@
 """The one way in which a member's network is run, and the precision in which it is."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from logifold.models.calling.batches import copy_inputs, map_tensors
-from logifold.models.calling.call import call_network, device_of
+from logifold.models.calling.call import call_network
+from logifold.models.calling.state import device_of
 from logifold.society.member import Member
+from logifold.society.rows.sampling import same_random_state
 
 Transform = Callable[[Any], Any]
 
@@ -27,6 +30,23 @@ def run_member(member: Member, network: nn.Module, inputs: Any, transform: Trans
     inputs = copy_inputs(inputs) if transform is None else transform(copy_inputs(inputs))
     inputs = map_tensors(inputs, lambda x: x.to(device or x.device, dtype if x.is_floating_point() else None))
     return call_network(network, inputs, member.place, (member.network or {}).get("hooks")).clone()
+
+
+def probing(member: Member, network: nn.Module, transform: Transform | None) -> Callable[[Any], Tensor]:
+    """`run_member` for made-up inputs: with no autocast, which would blur an edit, and leaving no trace."""
+    device = device_of(network) or torch.device("cpu")
+
+    def answer(inputs: Any) -> Tensor:
+        with ExitStack() as stack:
+            for context in (torch.no_grad(), same_random_state(), in_precision(member, device)):
+                stack.enter_context(context)
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+            # A compiled network would compile again for these few rows.
+            if "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            return run_member(member, network, inputs, transform)
+
+    return answer
 
 
 def hardware(device: torch.device) -> str:
@@ -77,10 +97,14 @@ def in_precision(member: Member, device: torch.device) -> Iterator[None]:
     if torch.is_autocast_enabled(device.type):
         mixed = torch.get_autocast_dtype(device.type)
     default = torch.get_default_dtype()
-    torch.set_default_dtype(weights or (default if default.itemsize > 2 else torch.float32))
+    wanted = weights or (default if default.itemsize > 2 else torch.float32)
+    # The default is the whole process's, so it is left alone wherever that is possible.
+    if wanted != default:
+        torch.set_default_dtype(wanted)
     try:
         # Members take turns in one module, and autocast's cache would keep the first one's weights.
         with torch.autocast(device.type, mixed, enabled=mixed is not None, cache_enabled=False):
             yield
     finally:
-        torch.set_default_dtype(default)
+        if wanted != default:
+            torch.set_default_dtype(default)

@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 from logifold.errors import LogifoldError
-from logifold.voting.labels import LabelReader
+from logifold.voting.labels import ClassHistory, LabelReader
 from logifold.voting.targets import ClassName
 
 _RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
@@ -34,14 +34,18 @@ def own_classes(dataset: Any) -> list[Any] | None:
     return list(classes) if hasattr(classes, "__len__") else None  # type: ignore[arg-type]
 
 
-def label_reader(classes: Sequence[ClassName], loader: Any) -> LabelReader:
+def label_reader(
+    classes: Sequence[ClassName], loader: Any, history: ClassHistory | None = None
+) -> LabelReader:
     """A reader for the labels that this loader yields."""
     dataset = getattr(loader, "dataset", None)
     # After a target transform the labels are no longer positions in the data set's own list.
     base = dataset
     while isinstance(base, Subset):
         base = base.dataset
-    return LabelReader(classes, None if getattr(base, "target_transform", None) else own_classes(dataset))
+    return LabelReader(
+        classes, None if getattr(base, "target_transform", None) else own_classes(dataset), history
+    )
 
 
 def sample_ids(dataset: Any) -> list[str] | None:

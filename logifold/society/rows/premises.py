@@ -1,49 +1,69 @@
 """What a promise assumes of the validation rows: all members answer the same ones, and none trained on them.
 
-What is seen of either is kept in the notes ``rows`` and ``trained``.
+The notes ``rows`` and ``training`` keep hashes of a sample of the validation rows, and of each run's own.
 """
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from logifold.errors import DamageError, LogifoldError
+from logifold.errors import DamageError, LogifoldError, WriteError
+from logifold.files import fingerprint
 from logifold.society.member import Member
 from logifold.society.membership import Membership
-from logifold.society.rows.estimator_traces import was_fitted_on
-from logifold.society.rows.sampling import Sample, content_key
+from logifold.society.rows.sampling import Sample, content_key, share_among
 from logifold.society.storage.store import Store
 from logifold.voting.promise.copies import TOLERATED
 
 
 def check_run(
     society: Membership, name: str, run_id: str, train: Any, val: Any, parents: Iterable[Member] = ()
-) -> None:
-    """Before a run trains: refuse other validation rows, and remember if it, or a parent, trains on them.
+) -> bool:
+    """Before a run trains: refuse other validation rows, and tell whether it or a parent learns from them.
 
     ``train`` is a loader, or lists and dicts of them. Call it on one rank only.
     """
     store = society._store
     rows, trained = Sample(val), [Sample(loader) for loader in _flat(train)]
     _record(store, _require_same_rows(store, name, rows, trained))
+    _remember_training(store, run_id, trained)
+    earlier = (member for member in society.members.values() if member.run_id == run_id)
     if (share := max(map(rows.share_in, trained), default=0)) > TOLERATED:
-        _mark_trained(store, name, run_id, f"is trained on about {share:.0%} of the validation rows")
-    elif society._trained(parents):
-        _mark_trained(store, name, run_id, "has a parent that was trained on the validation rows")
+        warn_of_training(name, f"is trained on about {share:.0%} of the validation rows")
+    elif society.was_trained([*parents, *earlier]):
+        warn_of_training(name, "goes on from a chart that was trained on the validation rows")
+    else:
+        return False
+    return True
 
 
 @contextmanager
-def checking_rows(store: Store, name: str, source: Any, val: Any) -> Iterator[None]:
-    """The same around adding a trained member. Nothing is remembered of one that is refused."""
-    record, is_new = _require_same_rows(store, name, Sample(val), []), not store.member_path(name).exists()
+def checking_rows(store: Store, name: str, val: Any) -> Iterator[None]:
+    """Refuse other validation rows around adding a member. Nothing is remembered of one that is refused."""
+    record = _require_same_rows(store, name, Sample(val), [])
     yield
-    _record(store, record)
-    if isinstance(val, tuple) and was_fitted_on(source, val[0]):
-        _mark_trained(store, name, name, "was trained on the validation rows")
-    elif is_new and name in store.read_note("trained"):
-        with store.editing("trained") as note:
-            del note[name]
+    with suppress(WriteError):
+        _record(store, record)
+
+
+def _remember_training(store: Store, run_id: str, trained: list[Sample]) -> None:
+    samples = [{"rows": len(each.places), "keys": each.keys} for each in trained if each.keys]
+    if samples:
+        with suppress(DamageError), store.editing("training") as note:
+            note.setdefault("samples", {})[fingerprint(samples)] = samples
+            note.setdefault("runs", {})[run_id] = fingerprint(samples)
+
+
+def trained_on_rows(society: Membership, members: Iterable[Member], val: Any) -> set[str]:
+    """The names of the members whose training rows are seen among those of a loader."""
+    keys, note = Sample(val).keys, society.read_note("training")
+    seen = {
+        name
+        for name, samples in note.get("samples", {}).items()
+        if any(share_among(keys, sample["keys"], sample["rows"]) for sample in samples)
+    }
+    return {member.name for member in members if note.get("runs", {}).get(member.run_id) in seen}
 
 
 def _flat(loaders: Any) -> list[Any]:
@@ -106,15 +126,10 @@ def _record(store: Store, record: dict[str, Any] | None) -> None:
             note.update(record)
 
 
-def _mark_trained(store: Store, name: str, key: str, fault: str) -> None:
-    with store.editing("trained") as note:
-        note[key] = f"Chart {name!r} {fault}."
-    if key in store.header.get("cleared", ()):
-        with store.writing() as files:
-            cleared = [other for other in store.header["cleared"] if other != key]
-            files.write_document(store.header_path, store.header | {"cleared": cleared})
+def warn_of_training(name: str, fault: str) -> None:
+    """Say what follows from a chart's having learnt from the validation rows."""
     warnings.warn(
-        f"{note[key]} The vote will trust it too much, and no accuracy is promised while it votes. "
+        f"Chart {name!r} {fault}. It votes only where no other chart can, and then no accuracy is promised. "
         "Validate on rows that no chart trains on.",
         stacklevel=1,
     )

@@ -84,9 +84,14 @@ class Sample:
 
     def share_of(self, keys: list[int]) -> float:
         """An estimate of the share of some hashes that are among all these rows."""
-        shared = shared_rows(torch.tensor(keys).long(), torch.tensor(self.keys).long())
-        share = shared and shared / len(keys) * len(self.places) / len(self.keys)
-        return share if share > TOLERATED else 0.0
+        return share_among(keys, self.keys, len(self.places))
+
+
+def share_among(keys: list[int], sample: list[int], n_rows: int) -> float:
+    """An estimate of the share of some hashes that are among so many rows, of which ``sample`` has some."""
+    shared = shared_rows(torch.tensor(keys).long(), torch.tensor(sample).long())
+    share = shared and shared / len(keys) * n_rows / len(sample)
+    return share if share > TOLERATED else 0.0
 
 
 def drawn_rows(loader: DataLoader[Any]) -> np.ndarray:

@@ -8,13 +8,14 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 from torch import Tensor
 
-from logifold.errors import DamageError, LogifoldError
+from logifold.errors import DamageError, LogifoldError, WriteError
 from logifold.files import (
     STAGED,
     Transaction,
@@ -29,13 +30,15 @@ from logifold.files import (
 from logifold.limits import MAX_CHARTS
 from logifold.models.views import own_views
 from logifold.society.member import CUSTOM, Member
+from logifold.society.storage.records import read_member
 from logifold.society.storage.tensors import Hold, TensorStore, by_pack, contents
 from logifold.society.storage.validation import Validation, first_marks
 from logifold.voting.targets import ClassName
 
-#: The newest format. A society stays in format 1 until it holds something that the first release would
-#: misread.
-FORMAT = 2
+#: The format that is written. A society in an older one keeps that until it is changed.
+FORMAT = 3
+#: The name of a document that `Store._named` gave. Any other file in the folder is the user's.
+_DOCUMENT = re.compile(r"[a-z0-9-]+-[0-9a-f]{12}\.json")
 
 #: The members in the order of joining, and the records that cannot be read.
 Scan = tuple[dict[str, Member], dict[Path, DamageError]]
@@ -57,10 +60,6 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.path,)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A checkpoint may hold a store that was pickled with its caches."""
-        vars(self).update(vars(Store(state["path"])))
-
     @contextmanager
     def writing(self) -> Iterator[Transaction]:
         """Hold the writers' lock, and put the staged files in place at the end. Not reentrant."""
@@ -78,7 +77,7 @@ class Store:
                     self._known = None, ({}, {})
                 yield
         except OSError as error:
-            raise LogifoldError(
+            raise WriteError(
                 f"Cannot write to the society {self.path}: {error.strerror or error}. It is as it was; "
                 "free some space, or copy it to a folder that you can write to."
             ) from error
@@ -92,7 +91,9 @@ class Store:
                 raise DamageError(f"{self.header_path} is missing. Restore it from a copy.")
             header = {"classes": list(classes), "calibration": calibration, "seed": seed, "validation": None}
             self._stage_roster(files, set())
-            files.write_document(self.header_path, {"format": 1, **header, "notes": [self.roster_path.name]})
+            files.write_document(
+                self.header_path, {"format": FORMAT, **header, "notes": [self.roster_path.name]}
+            )
 
     def _cached(self, path: Path, read: Any) -> Any:
         current = stamp(path)
@@ -125,17 +126,32 @@ class Store:
 
         def read(path: Path) -> Validation:
             content = read_document(path)
-            return Validation(sample_ids=content["sample_ids"], **self.tensors.get(content["tensors"]))
+            tensors: dict[str, Any] = self.tensors.get(content["tensors"])
+            return Validation(sample_ids=content["sample_ids"], key=key, **tensors)
 
         return self._cached(self._named("validation", key), read)
 
-    def stage_validation(self, files: Transaction, validation: Validation, **header: Any) -> None:
-        """Record a validation set. The header, staged last, is what makes it the current one."""
-        tensors = self.tensors.put(files, validation.tensors)
-        header |= {"format": 2} if len(tensors) > 2 else {}
-        content = {"tensors": tensors, "sample_ids": validation.sample_ids}
+    def validation_keys(self) -> list[str]:
+        """Those of the earlier validation sets, and then that of the current one."""
+        keys = [*(earlier["key"] for earlier in self.header.get("replaced", [])), self.header["validation"]]
+        return [key for key in keys if key is not None]
+
+    def stage_validation(self, files: Transaction, validation: Validation) -> None:
+        """Record a validation set, which counts only once the header names it."""
+        content = {
+            "tensors": self.tensors.put(files, validation.tensors),
+            "sample_ids": validation.sample_ids,
+        }
         files.write_document(self._named("validation", validation.key), content)
-        files.write_document(self.header_path, {**self.header, **header, "validation": validation.key})
+
+    def stage_header(self, files: Transaction, **changes: Any) -> None:
+        """Record changes of the header, in the newest format."""
+        files.write_document(self.header_path, {**self.header, **changes, "format": FORMAT})
+
+    def begin_with(self, files: Transaction, validation: Validation) -> None:
+        """Record the first validation set, or the current one again with its ids."""
+        self.stage_validation(files, validation)
+        self.stage_header(files, validation=validation.key)
 
     def _named(self, folder: str, name: str) -> Path:
         """A file for any name: a harmless hint of it, and its digest."""
@@ -149,11 +165,25 @@ class Store:
     @property
     def records(self) -> Path:
         """The folder of the members' records. A change of classes writes a new one, and then the header."""
-        changes = self.header.get("class_changes", 0)
+        return self._records_after(self.header.get("class_changes", 0))
+
+    def _records_after(self, changes: int) -> Path:
         return self.path / (f"members-{int(changes)}" if changes else "members")
 
+    def empty_records(self, changes: int) -> Path:
+        """The folder for the records after so many changes of classes, rid of any that a killed one left."""
+        self.delete_records(folder := self._records_after(changes))
+        return folder
+
+    def delete_records(self, folder: Path) -> None:
+        """Delete a folder of records that the header does not name, but for any file of the user's."""
+        with suppress(OSError):
+            for path in _documents(folder):
+                path.unlink()
+            folder.rmdir()
+
     def _record(self, path: Path) -> Member:
-        member = Member.from_document(read_document(path))
+        member = read_member(read_document(path), self.header, partial(self.read_note, strict=True))
         self._packs[member.name] = set(by_pack(member.references()))
         self.tensors.seen |= {ref.rpartition("/")[2]: ref for ref in (member.weights or {}).values()}
         return member
@@ -164,7 +194,7 @@ class Store:
 
     def _scan(self) -> Scan:
         members, damaged, expected = [], {}, self.roster()
-        for path in self.records.glob("[a-z0-9]*.json"):
+        for path in _documents(self.records):
             try:
                 members.append(self._cached(path, self._record))
             except DamageError as error:
@@ -240,9 +270,10 @@ class Store:
         records = {entry.name: entry.inode() for entry in os.scandir(folder)} if folder.exists() else {}
         return records, stamp(folder), stamp(self.header_path), stamp(self._named("notes", "committees"))
 
-    def logits(self, member: Member) -> Tensor:
-        """A member's validation logits, (rows, targets)."""
-        return self.tensors.get({"logits": self.logits_reference(member)})["logits"]
+    def logits(self, member: Member, key: str | None = None) -> Tensor:
+        """A member's (rows, targets) logits on the current validation set, or on the one with this key."""
+        reference = self.logits_reference(member) if key is None else member.outputs[key]
+        return self.tensors.get({"logits": reference})["logits"]
 
     def logits_reference(self, member: Member) -> str:
         """Where its logits on the current validation set are."""
@@ -257,12 +288,17 @@ class Store:
         labels: Tensor,
         sample_ids: list[str] | None,
         weights: Mapping[str, Tensor] | None,
+        is_trained: bool = False,
     ) -> Member:
-        """Store a member whole. The same one again changes nothing, and another under its name is refused."""
+        """Store a member whole. The same one again changes nothing, and another under its name is refused.
+
+        ``is_trained`` says that it is known to have learnt from the validation rows.
+        """
         with self._locked():
             (members, damaged), path = self._current(), self.member_path(member.name)
             with transaction(self.path) as files:
                 validation = self._line_up(files, labels, sample_ids, member, logits)
+                trained_on = [validation.key] * is_trained
                 if path.exists():
                     members, damaged = self._scan()
                 if path.exists() and (old := members.get(member.name)) is not None:
@@ -272,8 +308,9 @@ class Store:
                             "overwritten. Choose another name, or remove that member first."
                         )
                     # If its files have been damaged, writing it again mends them.
-                    if self.tensors.intact(old.references()):
+                    if self.tensors.intact(old.references()) and set(trained_on) <= set(old.trained_on):
                         return old
+                    trained_on = sorted({*trained_on, *old.trained_on})
                 elif len(members) >= MAX_CHARTS:
                     raise LogifoldError(
                         f"{self.path} has the limit of {MAX_CHARTS:,} members. Remove some first."
@@ -284,6 +321,7 @@ class Store:
                     weights=None if weights is None else self.tensors.put(files, weights, share=True),
                     number=1 + max((other.number for other in members.values()), default=0),
                     joined=now(),
+                    trained_on=trained_on,
                 )
                 files.write_document(path, member.to_document())
                 self._stage_roster(files, {*self._expected(members, damaged), member.name})
@@ -304,10 +342,21 @@ class Store:
         else:
             validation.require_same(labels, sample_ids, member.name)
             if sample_ids is None or validation.sample_ids is not None:
+                if self.header["format"] < FORMAT:
+                    self.stage_header(files)
                 return validation
         validation = replace(validation, sample_ids=sample_ids)
-        self.stage_validation(files, validation)
+        self.begin_with(files, validation)
         return validation
+
+    def update(self, changed: Mapping[str, tuple[Member, Member]]) -> None:
+        """Rewrite some records from their first form to their second, where no other writer has since."""
+        with self.writing() as files:
+            members = self._scan()[0]
+            self.stage_header(files)
+            for name, (before, after) in changed.items():
+                if members.get(name) == before:
+                    files.write_document(self.member_path(name), after.to_document())
 
     def is_same(self, old: Member, new: Member, logits: Tensor, weights: Mapping[str, Tensor] | None) -> bool:
         """Whether a newcomer, with these (rows, targets) logits and weights, is the stored member again."""
@@ -348,12 +397,22 @@ class Store:
             damaged = {path: error for path, error in damaged.items() if path not in paths}
             # A damaged record might yet be restored, and there is no telling which packs it names.
             if not damaged and self.header["validation"] is not None:
-                keys = [self.header["validation"], *(old["key"] for old in self.header.get("replaced", []))]
-                sets = (read_document(self._named("validation", key))["tensors"] for key in keys)
-                own = [reference for tensors in sets for reference in tensors.values()]
-                self.tensors.keep_only(set(by_pack(own)).union(*(self._packs[name] for name in members)))
+                with suppress(OSError):
+                    self.tensors.keep_only(self._packs_in_use(members))
             if written or write_roster():
                 self._known = self._mark(), (members, damaged)
+
+    def _packs_in_use(self, members: Iterable[str]) -> set[str]:
+        sets = (read_document(self._named("validation", key))["tensors"] for key in self.validation_keys())
+        references = [reference for tensors in sets for reference in tensors.values()]
+        return set(by_pack(references)).union(*(self._packs[name] for name in members))
+
+    def own_files(self) -> list[Path]:
+        """Those of the current members and validation sets, the notes and the header."""
+        sets = [self._named("validation", key) for key in self.validation_keys()]
+        packs = [self.tensors.folder / f"{pack}.safetensors" for pack in self._packs_in_use(self._scan()[0])]
+        paths = [self.header_path, *sets, *_documents(self.records), *_documents(self.path / "notes"), *packs]
+        return [path for path in paths if path.exists()]
 
     def read_note(self, name: str, strict: bool = False) -> dict[str, Any]:
         """One of the small documents beside the members, such as the committees; empty if never written.
@@ -380,10 +439,14 @@ class Store:
 
     def notes(self) -> set[str]:
         """The notes' files, both those that are there and those that should be."""
-        return {*self.header.get("notes", ()), *(p.name for p in self.path.glob("notes/[a-z0-9]*.json"))}
+        return {*self.header.get("notes", ()), *(path.name for path in _documents(self.path / "notes"))}
 
     def _list_notes(self) -> None:
         """Name new notes in the header, so that a lost one is missed. On a full disk the next writer does."""
         if (notes := sorted(self.notes())) != self.header.get("notes"):
             with suppress(OSError), transaction(self.path) as files:
-                files.write_document(self.header_path, {**self.header, "notes": notes})
+                self.stage_header(files, notes=notes)
+
+
+def _documents(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.json") if _DOCUMENT.fullmatch(path.name))

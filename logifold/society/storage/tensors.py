@@ -24,6 +24,8 @@ from logifold.files import Transaction, fingerprint, stamp, tensor_digest
 #: and would let one damaged file take unrelated members with it.
 SHARED_FROM_BYTES = 1024
 
+_PACK = "[0-9a-f]{32}"
+
 References = dict[str, str]
 
 
@@ -118,7 +120,8 @@ class TensorStore:
     def keep_only(self, packs: set[str]) -> None:
         """Delete every other pack."""
         for name in os.listdir(self.folder) if self.folder.exists() else ():  # noqa: PTH208
-            if name.endswith(".safetensors") and name.removesuffix(".safetensors") not in packs:
+            is_pack = re.fullmatch(rf"{_PACK}\.safetensors", name)
+            if is_pack and name.removesuffix(".safetensors") not in packs:
                 # Windows refuses while a reader holds it. The next removal tries again.
                 with suppress(PermissionError):
                     (self.folder / name).unlink()
@@ -132,7 +135,7 @@ class TensorStore:
         return self._sound[pack][1]
 
     def _path(self, pack: str) -> Path:
-        if not re.fullmatch("[0-9a-f]{32}", pack):
+        if not re.fullmatch(_PACK, pack):
             raise DamageError(f"{self.folder.parent} names {pack!r}, which is no file of a society.")
         return self.folder / f"{pack}.safetensors"
 

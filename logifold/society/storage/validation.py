@@ -1,7 +1,7 @@
 """A society's one validation set."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Validation:
         sample_ids: One per row, where the data has them.
         groups: (rows,) a number shared by the rows that belong together.
         folds: (rows,) the fold whose model answered each row, or -1 where the mean of all did.
+        key: What members file their logits under. By default a digest of the labels and the marks.
     """
 
     labels: Tensor
@@ -40,6 +41,12 @@ class Validation:
     sample_ids: list[str] | None
     groups: Tensor | None = None
     folds: Tensor | None = None
+    key: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.key:
+            digests = [tensor_digest(self.labels), tensor_digest(self.calibration)]
+            object.__setattr__(self, "key", fingerprint(digests))
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -61,10 +68,11 @@ class Validation:
         )
         return Validation(labels, marks, ids, groups, folds)
 
-    @cached_property
-    def key(self) -> str:
-        """What members file their logits under."""
-        return fingerprint([tensor_digest(self.labels), tensor_digest(self.calibration)])
+    def rows(self, mask: Tensor) -> "Validation":
+        """The rows in a (rows,) mask, as a set of their own."""
+        ids = self.sample_ids and list(compress(self.sample_ids, mask.tolist()))
+        tensors: dict[str, Any] = {name: tensor[mask] for name, tensor in self.tensors.items()}
+        return Validation(sample_ids=ids, **tensors)
 
     def require_same(self, labels: Tensor, sample_ids: list[str] | None, chart: str) -> None:
         """Refuse a chart that was validated on other rows, or in another order."""

@@ -18,6 +18,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from torch import Tensor
 
 from logifold.errors import DamageError, LogifoldError
+from logifold.files import local_path
 from logifold.models.calling.batches import Unpack, labelled
 from logifold.models.calling.call import call_network, find_outputs
 from logifold.models.calling.copying import bare_network
@@ -97,8 +98,8 @@ class Harvest(Callback):
         fold: Fold | None = None,
         metric: Metric | None = None,
     ) -> None:
+        path = society.path if isinstance(society, Society) else local_path(society, "A society").absolute()
         if fold is not None:
-            path = society.path if isinstance(society, Society) else Path(society).expanduser().absolute()
             if not isinstance(fold, Fold) or fold.society.path != path:
                 raise LogifoldError(
                     f"Harvest {name!r}: `fold` must come from Folds(...) of the same society."
@@ -132,6 +133,7 @@ class Harvest(Callback):
         self._snapshot: dict[str, Tensor] | None = None
         self._buffers: dict[str, Tensor] = {}
         self._growth = Growth()
+        self._check: EarlyCheck | None = None
 
     @cached_property
     def society(self) -> Society:
@@ -179,7 +181,9 @@ class Harvest(Callback):
         self._has_started = True
         self.run_id = trainer.strategy.broadcast(self.run_id or uuid.uuid4().hex)
         loaders = trainer.train_dataloader, whole_loader(trainer, self._who)
-        on_rank_zero(trainer, lambda: check_run(self._home, self.name, str(self.run_id), *loaders))
+        self._is_trained = on_rank_zero(
+            trainer, lambda: check_run(self._home, self.name, str(self.run_id), *loaders)
+        )
         self._label = on_rank_zero(trainer, lambda: claim_label(self._home, self.name, str(self.run_id)))
         if self._deriving and self._template is not None:
             on_rank_zero(
@@ -224,6 +228,11 @@ class Harvest(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        is_first = batch_idx == dataloader_idx == 0
+        if trainer.sanity_checking and is_first:
+            self._prepare(trainer, pl_module)
+        if self._template is not None and self._check is not None and is_first:
+            self._check.see(self._template, batch)
         harvesting = self._template is not None and not trainer.sanity_checking
         if harvesting and self.weights and trainer.world_size > 1 and not self._pass and not dataloader_idx:
             # Rank 0's statistics are stored, and DDP hands them round only under automatic optimization.
@@ -240,8 +249,6 @@ class Harvest(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if trainer.sanity_checking and batch_idx == dataloader_idx == 0:
-            self._prepare(trainer, pl_module)
         if self._template is None or dataloader_idx or (trainer.sanity_checking and batch_idx):
             return
         inputs, labels = labelled(batch, self.unpack)
@@ -252,7 +259,9 @@ class Harvest(Callback):
             # Outputs of the wrong width stop the fit at once.
             self._template.logits(logits.nan_to_num())
         if batch_idx == 0:
-            self._check.live(self._template, network, logits)
+            self._checked = self._template
+            if self._check is not None:
+                self._checked = self._check.live(self._template, network, logits)
         if trainer.sanity_checking:
             return
         if not self._pass and self.weights and trainer.is_global_zero:
@@ -325,7 +334,8 @@ class Harvest(Callback):
         if not isinstance(self._source, Society):
             # A rank with a disk of its own gets an empty folder there.
             self.society = Society(self._source, classes)
-        self._reader, self._ids = label_reader(classes, loader), sample_ids(loader.dataset)
+        history, expected = on_rank_zero(trainer, lambda: (self.society.class_history, self._home.labels))
+        self._reader, self._ids = label_reader(classes, loader, history), sample_ids(loader.dataset)
         if chart is not None:
             self.unpack = self.unpack or chart.unpack
         # A module trained on the data set's labels has its outputs in the data set's order.
@@ -333,7 +343,7 @@ class Harvest(Callback):
             self.targets if self.targets is not None else chart.targets if chart else self._reader.order()
         )
         positions = resolve_targets(classes, targets, self.name)
-        seen = preview(trainer, module, loader, self._reader, self.unpack, self._who)
+        seen = preview(trainer, module, loader, self._reader, self.unpack, self._who, expected)
         require_home_rows(self.name, positions, seen.labels, len(classes))
         on_rank_zero(trainer, lambda: self._require_same_rows(seen.labels))
         settings: dict[str, Any] = precision_settings(trainer.precision, trainer.strategy.root_device)
@@ -348,7 +358,11 @@ class Harvest(Callback):
             network=network_settings(network, self.name, seen.hooks) if self.weights else None,
             place=self.outputs if isinstance(self.outputs, str) else None,
         )
-        self._check = EarlyCheck(self._who, trainer, loader if self.weights else None, self.unpack)
+        self._check = None
+        if self.weights:
+            # State that cannot be stored is refused before any training.
+            weights_of(network)
+            self._check = EarlyCheck(self._who, trainer, loader, self._template, self.unpack)
 
     def _open(self, listed: list[Any] | None) -> list[ClassName]:
         """The society's classes. A new society takes those listed."""
@@ -398,14 +412,13 @@ class Harvest(Callback):
         cost = {"seconds": round(self._seconds, 3), "epochs": epoch + 1}
         lineage = replace(self._template.lineage, cost=cost)
         member = replace(
-            self._template, name=name, run_id=self.run_id, epoch=epoch, step=step, lineage=lineage
+            self._checked, name=name, run_id=self.run_id, epoch=epoch, step=step, lineage=lineage
         )
+        if self._check is not None and self._snapshot is not None:
+            member = self._check.copied(self._home, member, self._snapshot, trainer.lightning_module)
         order = first_of_each(rows)
         # Which epochs are best is known only once all the folds have answered.
         keep = self.keep if self.fold is None else Keep(every=self.keep.every)
-        joined = offer(
-            self._home, member, Answers(logits[order], labels[order], self._ids), self._snapshot, keep
-        )
-        if joined is not None:
-            self._check.stored(self._home, joined, trainer.lightning_module)
+        answers = Answers(logits[order], labels[order], self._ids, self._is_trained)
+        if (joined := offer(self._home, member, answers, self._snapshot, keep)) is not None:
             self._growth.log(trainer, self._home, joined)

@@ -80,9 +80,10 @@ class Deriving:
         """Add the means, then the views of the best network."""
         society = bench.society
         own = [member for member in society.members.values() if member.run_id == run_id]
-        if not (epochs := [member for member in own if not member.is_derived and society.is_whole(member)]):
-            return
         with isolate_rng(), validating(trainer):
+            epochs = [member for member in own if not member.is_derived and society.is_whole(member)]
+            if not (epochs := [member for member in epochs if not bench.networks.obstacle(member)]):
+                return
             means = add_means(bench, epochs, metric, self.running) if self.average else []
             if self.views is not None:
                 add_views(bench, ranked(society, [*epochs, *means], metric)[0], self.views)

@@ -15,7 +15,7 @@ from logifold.models.calling.state import evaluating
 from logifold.society.rows.loaders import first_of_each, planned_rows
 from logifold.training.harvest.validating import validating
 from logifold.training.ranks import from_every_rank
-from logifold.voting.labels import LabelReader
+from logifold.voting.labels import LabelReader, as_column
 
 
 @dataclass
@@ -41,20 +41,22 @@ def preview(
     reader: LabelReader,
     unpack: Unpack | None,
     who: str,
+    expected: Tensor | None,
 ) -> Preview:
     """Read the loader without disturbing the run's random numbers. Call it on every rank."""
     source: Any = getattr(trainer, "datamodule", None)
     # Where both have a hook, Lightning calls the data module's.
     theirs, device = own_hooks(source), trainer.strategy.root_device
     names = [name for name in own_hooks(module) if name not in theirs]
-    labels, hooks, datamodule = [], None, None
+    labels: list[Any] = []
+    hooks = datamodule = None
     with isolate_rng(), validating(trainer), evaluating(module.modules()):
         for number, raw in enumerate(loader):
             batch = raw = trainer.precision_plugin.convert_input(raw)
             if names or theirs:
                 batch = module._on_before_batch_transfer(copy_inputs(raw))
                 batch = trainer.strategy.batch_to_device(batch)
-            labels.append(reader(labelled(batch, unpack)[1]).cpu())
+            labels += as_column(labelled(batch, unpack)[1])
             if number or not (names or theirs):
                 continue
             given = through_hooks(source, theirs, copy_inputs(raw), device) if theirs else raw
@@ -66,6 +68,7 @@ def preview(
                     "ones. To test it, pass LogifoldModule an `unpack` that changes them alike.",
                     stacklevel=1,
                 )
-    shares = from_every_rank(trainer, (torch.tensor(planned_rows(loader)), torch.cat(labels)))
-    rows, joined = map(torch.cat, zip(*shares, strict=True))
-    return Preview(joined[first_of_each(rows)], hooks, datamodule)
+    shares = from_every_rank(trainer, (torch.tensor(planned_rows(loader)), labels))
+    order = first_of_each(torch.cat([rows for rows, _ in shares]))
+    joined = [label for _, share in shares for label in share]
+    return Preview(reader.known([joined[row] for row in order.tolist()], expected), hooks, datamodule)
