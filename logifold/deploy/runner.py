@@ -35,10 +35,7 @@ class Committee:
     ) -> None:
         folder, self.batch_size = Path(folder), batch_size
         self.plan = plan = json.loads((folder / "committee.json").read_bytes())
-        if plan["format"] == 1:
-            plan |= {"rule": "cascade", "heads": "heads.npz", "device": "cpu", "normalised": False}
-            plan["thresholds"] = [2.0 if plan["accept_from"] is None else plan["accept_from"]]
-        elif plan["format"] != FORMAT:
+        if plan["format"] != FORMAT:
             raise ValueError(f"{folder} is in another format. Use the runner.py that lies in it.")
         self.classes, files = plan["classes"], {stage["network"] for stage in plan["stages"]}
         self._networks = {file: _load(folder / file, str(device or plan["device"])) for file in files}

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -26,30 +25,6 @@ from logifold.pools.formats.tables import DECIMAL_COMMAS, Table
 from logifold.pools.rows import Rows
 from logifold.voting.outputs import to_logits
 from logifold.voting.targets import ClassName
-
-
-def read_outputs(
-    path: str | Path,
-    targets: Sequence[Sequence[ClassName]],
-    kind: str,
-    chart: str,
-    *,
-    classes: Sequence[ClassName] = (),
-    header: bool | None = None,
-    id: str | int | None = None,
-    separator: str | None = None,
-    key: str | None = None,
-) -> tuple[Tensor, list[str] | None]:
-    """Read one file of outputs of the given kind.
-
-    Returns (rows, targets) logits, whatever the kind, and the rows' ids if the file has any. ``targets``
-    lists the classes of each output. Given all the ``classes``, a header that names one outside the targets
-    is refused. The other keywords are those of a manifest.
-    """
-    file = File(Path(path), f"Chart {chart!r}", header=header, id=id, separator=separator, key=key)
-    file.require()
-    logits, rows = file_logits(file, targets, kind=kind, classes=classes)
-    return logits, rows.ids
 
 
 def file_logits(

@@ -64,9 +64,9 @@ def plan_charts(settings: RunSettings, data: ImageData) -> list[Plan]:
             for key in ("average", "views")
         }
         plan_views(options["views"])
-        if settings.metric not in (None, "accuracy") and (chart.keep is not None or any(options.values())):
-            options["metric"] = settings.metric
-        options = {key: value for key, value in options.items() if value}
+        # A chart that chooses nothing by the metric need not train again when the metric changes.
+        chooses = chart.keep is not None or any(options.values())
+        options["metric"] = settings.metric if chooses and settings.metric != "accuracy" else None
         plans.append(Plan(name, targets, network, epochs, recipe, chart.keep, chart.training, options))
     if not settings.grow and not settings.include:
         Atlas(tuple(data.classes), atlas).require_cover()
@@ -79,7 +79,7 @@ def train_chart(
     """Train and harvest one chart, from its last checkpoint if any, unless it is finished or shared."""
     arguments, sharing = learning_arguments(settings), Sharing(society, data, settings)
     source = {key: getattr(data, key) for key in ("batch_size", "shift", "flip", "cutout")}
-    run_id = fingerprint([plan.described(), source, data.train.sample_ids, settings.seed, arguments])
+    run_id = fingerprint([asdict(plan), source, data.train.sample_ids, settings.seed, arguments])
     if run_id in society.read_note("finished"):
         return
     folder = settings.folder / "checkpoints" / run_id
@@ -96,7 +96,7 @@ def train_chart(
         return found is not None
 
     # A chart that has begun here goes on, so that its members all come from one training.
-    shares = settings.share and fold is None and not plan.options
+    shares = settings.share and fold is None and plan.is_shareable
     if shares and sharing.agree(lambda: not (folder / "latest.ckpt").exists() and copy()):
         return
     seed_everything(int(fingerprint([title, settings.seed])[:7], 16), verbose=False)

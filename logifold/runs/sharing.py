@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -37,12 +37,13 @@ class Plan:
     recipe: Recipe
     keep: Any
     training: TrainingData
-    #: Those of Harvest's `average`, `views` and `metric` that are set.
-    options: dict[str, Any] = field(default_factory=dict)
+    #: Harvest's `average`, `views` and `metric`.
+    options: dict[str, Any]
 
-    def described(self) -> dict[str, Any]:
-        """As plain data, which for a plan with no options is what the first release recorded."""
-        return {key: value for key, value in asdict(self).items() if key != "options" or value}
+    @property
+    def is_shareable(self) -> bool:
+        """Whether its members are only epochs chosen by accuracy, which is all that a copy reproduces."""
+        return not any(self.options.values())
 
 
 def learning_arguments(settings: RunSettings) -> dict[str, Any]:
@@ -78,7 +79,7 @@ class Sharing:
 
     def record(self, plan: Plan, run_id: str, seconds: float) -> None:
         """Let other runs find a finished chart."""
-        if plan.options:
+        if not plan.is_shareable:
             return
         epochs = [member.epoch for member in self.society.members.values() if member.run_id == run_id]
         entry = {"run_id": run_id, "seconds": round(seconds, 3), "epochs": epochs, "keep": plan.keep}

@@ -23,13 +23,6 @@ from logifold.society.society import Society
 from logifold.training.recipe import Recipe
 from logifold.voting.targets import Atlas, resolve_targets
 
-#: The settings that a step's key holds even where they are not set. Any other counts only where it is set,
-#: so that a new operation changes the key of no step that is finished.
-_ALWAYS_KEYED = (
-    "accuracy adversarial balance epochs factor fine frozen head keep members minutes name parent "
-    "targets times"
-)
-
 
 def check_step(step: Step, classes: Sequence[Any]) -> None:
     """Make every check that needs no member."""
@@ -100,8 +93,9 @@ def take_steps(society: Society, data: ImageData, settings: RunSettings) -> None
 
 
 def _keyed(step: Step) -> dict[str, Any]:
-    given = {key: value for key, value in asdict(step).items() if value is not None}
-    return dict.fromkeys(_ALWAYS_KEYED.split()) | given
+    """Only the settings that are given, so that a new operation changes the key of no finished step."""
+    plain = asdict(step)
+    return {key: plain[key] for key in step.given()}
 
 
 def train_step(step: Step, society: Society, data: ImageData, settings: TrainerSettings) -> None:

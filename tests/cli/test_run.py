@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from logifold import Harvest, Society
+from logifold import Harvest, Society, __version__
 from logifold.cli import main
 from logifold.cli.commands.run import Settings
 from logifold.data.load import load_data
@@ -150,3 +150,8 @@ def test_vote_keeps_names_as_text_and_needs_no_lightning(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["classes"] == names
     assert "accuracy" not in report
+
+
+def test_the_version_needs_no_torch():
+    script = "import sys; sys.modules['torch'] = None; from logifold.cli import main; main(['--version'])"
+    assert python("-c", script).stdout == f"{__version__}\n"

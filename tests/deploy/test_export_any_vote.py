@@ -14,7 +14,6 @@ from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
 from tests.deploy.helpers import images, society_with_networks
 from tests.deploy.test_export import run_apart
-from tests.helpers import ROOT
 from tests.voting.toy_rule import Champion
 
 INPUTS, _ = images(300, 1)
@@ -127,12 +126,3 @@ def test_a_failed_export_leaves_the_earlier_one_whole(society, tmp_path):
     assert len(list(folder.glob("*.pt2"))) == 1
     with pytest.raises(ValueError, match="no device 'cuda:63'"):
         Committee(folder, device="cuda:63")
-
-
-def test_an_export_of_the_first_release_runs():
-    pytest.importorskip("onnxruntime")
-    folder = ROOT / "tests/fixtures/export-1"
-    expected = np.load(folder / "expected.npz")
-    answers = Committee(folder)(INPUTS)
-    assert np.allclose(answers["probabilities"], expected["probabilities"], atol=1e-5)
-    assert answers["accepted"].tolist() == expected["accepted"].tolist()

@@ -39,8 +39,6 @@ assert main(["grow", "run/society", "clone", "noise=1"]) == 2
 assert main(["show", "run/society"]) == 0
 """
 REMOVAL = "grow:\n  - {operation: remove, members: [first/epoch-000]}\n"
-#: The key that the first release gives that step.
-REMOVAL_KEY = "92e7b2f94d406474c9e15fffb9f2d544"
 
 
 def test_a_toy_operation_from_one_file_works_everywhere_and_repeats_no_finished_step(tmp_path):
@@ -49,7 +47,6 @@ def test_a_toy_operation_from_one_file_works_everywhere_and_repeats_no_finished_
     (tmp_path / "short.yaml").write_text(CONFIG + REMOVAL)
     (tmp_path / "longer.yaml").write_text(CONFIG + REMOVAL + "  - {operation: shake, noise: 0.02}")
     society = run_config(str(tmp_path / "short.yaml"), f"out={tmp_path / 'run'}")
-    assert society.read_note("finished")[REMOVAL_KEY] == "remove"
     done = python("-c", PROGRAM, cwd=tmp_path)
     members = Society(society.path).members
     assert [members[name].lineage.settings["noise"] for name in ("shake-2", "typed")] == [0.02, 0.03]

@@ -1,5 +1,7 @@
 """A small pool whose files each test saves again in its own way."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +9,9 @@ import torch
 import yaml
 
 from logifold.errors import LogifoldError
-from logifold.pools import read_outputs, read_pool
+from logifold.pools import read_pool
+from logifold.pools.files import File
+from logifold.pools.outputs import file_logits
 
 CLASSES = ["fox", "cat", "dog"]
 N_ROWS = 40
@@ -22,10 +26,13 @@ SHUFFLE = _random.permutation(N_ROWS)
 FRAME = pd.DataFrame(LOGITS, columns=CLASSES)
 
 
-def outputs(path, targets=CLASSES, kind="logits", **settings):
+def outputs(path, targets=CLASSES, kind="logits", name="net", classes=(), **settings):
     """The logits and ids in one file."""
     groups = [target if isinstance(target, list) else [target] for target in targets]
-    return read_outputs(path, groups, kind, "net", **settings)
+    file = File(Path(path), f"Chart {name!r}", **settings)
+    file.require()
+    logits, rows = file_logits(file, groups, kind=kind, classes=classes)
+    return logits, rows.ids
 
 
 def chart(name="net", file="net.npy", **settings):

@@ -9,7 +9,8 @@ import torch
 
 from logifold import LogifoldError, Society
 from logifold.cli import main
-from logifold.pools import read_outputs, read_pool
+from logifold.pools import read_pool
+from tests.pools.helpers import outputs
 
 PETS = ["cat", "dog", "fox"]
 
@@ -35,7 +36,7 @@ def table(rows=120, seed=0, classes=PETS, prefix="logit_", start=0):
 
 def read(text, classes=PETS, **settings):
     Path("t.csv").write_text(text)
-    return read_outputs("t.csv", [[name] for name in classes], "logits", "t", classes=classes, **settings)
+    return outputs("t.csv", classes, name="t", classes=classes, **settings)
 
 
 def with_totals(frame, name, total):

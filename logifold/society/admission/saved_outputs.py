@@ -25,7 +25,7 @@ def saved_answers(
 ) -> Answers:
     """Outputs and labels, each an array or a file, lined up by their ids where they have any.
 
-    ``reading`` holds the keywords of `read_outputs` for ``outputs`` and of `read_labels` for ``labels``.
+    ``reading`` holds the keywords of `File` for ``outputs`` and of `read_labels` for ``labels``.
     """
     classes, who = society.classes, f"Chart {member.name!r}"
     who, label_ids = f"{who} ({outputs})" if isinstance(outputs, str | PathLike) else who, None
