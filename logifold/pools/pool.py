@@ -13,7 +13,7 @@ from logifold.pools.labels import label_positions
 from logifold.pools.manifest import Manifest, read_manifest
 from logifold.pools.output_cache import OutputCache, Reader
 from logifold.pools.outputs import file_logits
-from logifold.pools.rows import Rows, align, stacked
+from logifold.pools.rows import Rows, align, require_order_of_labels, stacked
 from logifold.voting.evidence import Evidence, mark_groups
 from logifold.voting.outputs import LazyLogits, Logits, require_same_kind
 from logifold.voting.promise.row_checks import (
@@ -22,7 +22,7 @@ from logifold.voting.promise.row_checks import (
     warn_if_probabilities,
     warn_of_rows,
 )
-from logifold.voting.targets import name_targets
+from logifold.voting.targets import name_targets, owners
 
 _FLOOR = -14.0
 
@@ -106,6 +106,13 @@ def _read_split(
     def read(name: str, rows: slice) -> Tensor:
         order = order_of[name]
         return readers[name](rows if order is None else order[rows])
+
+    moved = {str(rows.file): order for rows, order in zip(files, orders, strict=True) if order is not None}
+    for name, rows in zip(readers, files[-len(readers) :], strict=True):
+        if moved and rows.ids is None and labels is not None:
+            said = read(name, slice(0, rows.count)).argmax(1)
+            truth = owners(manifest.atlas.charts[name], len(manifest.atlas.classes))[labels]
+            require_order_of_labels(rows.file, said, truth, moved)
 
     whole = replace(files[0], ids=ids, has_folds=any(rows.has_folds for rows in files))
     first = orders[-len(readers)]

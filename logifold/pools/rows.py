@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -115,14 +115,33 @@ def align(files: Sequence[Rows], labelled: bool) -> tuple[list[str] | None, list
         _require_count(rows, files[0])
         _require_plain_index(rows, first)
     moved = next((rows for rows, order in zip(files, orders, strict=True) if order is not None), None)
-    if moved is not None and anonymous:
-        doubt = (
-            f"{anonymous[0].file} has no ids, while {first.file} and {moved.file} order theirs differently"
+    # Labels that have ids can show whether such a file follows them: see `require_order_of_labels`.
+    if moved is not None and anonymous and not (labelled and first is files[0]):
+        raise LogifoldError(
+            f"{anonymous[0].file} has no ids, while {first.file} and {moved.file} order theirs differently. "
+            "Give it an id column, or save every file in one order."
         )
-        if not (labelled and first is files[0]):
-            raise LogifoldError(f"{doubt}. Give it an id column, or save every file in one order.")
-        warnings.warn(f"{doubt}. Its rows are taken to be in the order of the labels.", stacklevel=2)
     return first.ids, orders
+
+
+def require_order_of_labels(file: File, said: Tensor, truth: Tensor, orders: Mapping[str, Tensor]) -> None:
+    """Refuse a file without ids whose answers fit the labels better in the order of another file.
+
+    ``said`` and ``truth`` are the (rows,) targets that it names and that hold the labels. ``orders`` has, for
+    each file that is not in the labels' order, the (rows,) positions that put it there.
+    """
+    n_right = int((said == truth).sum())
+    for other, order in orders.items():
+        if int((said[order] == truth).sum()) > n_right:
+            raise LogifoldError(
+                f"{file} has no ids, and its rows seem to be in the order of {other}, which is not that of "
+                "the labels. Give it an id column, or save every file in one order."
+            )
+    warnings.warn(
+        f"{file} has no ids, and the other files order theirs differently. Its rows are taken to be in the "
+        "order of the labels, which no other file's order fits better.",
+        stacklevel=2,
+    )
 
 
 def _require_count(rows: Rows, other: Rows) -> None:

@@ -23,7 +23,6 @@ from logifold.society.inference.loading import Build, Maker, Networks
 from logifold.society.inference.running import Transform
 from logifold.society.member import Member, check_name
 from logifold.society.membership import Committee, Membership
-from logifold.society.rows.premises import checking_rows
 from logifold.society.storage.damage import find_damage
 from logifold.society.summary import summary_html
 from logifold.voting.evidence import CALIBRATION_SHARE, mark_calibration
@@ -113,8 +112,7 @@ class Society(Membership):
         addition = Addition(
             self, name, targets=targets, kind=kind, val=val, transform=transform, unpack=unpack
         )
-        with checking_rows(self._store, name, model_or_outputs, val):
-            member = addition.add(model_or_outputs, network)
+        member = addition.add(model_or_outputs, network)
         if transform is not None and member.weights is not None:
             self._transforms[name] = transform
         return member

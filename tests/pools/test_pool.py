@@ -68,6 +68,13 @@ def test_a_file_without_ids_among_files_in_several_orders(tables):
     assert "labels.npy) has no ids" in refusal(pool, tables, charts=charts)
 
 
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_a_file_without_ids_in_another_charts_order_is_refused(tables, split):
+    np.save(tables / "x.npy", LOGITS[SHUFFLE])
+    charts = [chart("a", "ordered.csv", **{split: "shuffled.csv"}), chart("b", **{split: "x.npy"})]
+    assert "seem to be in the order of Chart 'a'" in refusal(pool, tables, labels=BOTH, charts=charts)
+
+
 def test_other_ids_are_refused_unless_ignored(tables):
     FRAME.assign(id=[*IDS[:-1], "other.png"]).to_csv(tables / "x.csv")
     message = refusal(pool, tables, labels=BOTH, charts=[chart(file="x.csv")])

@@ -30,6 +30,7 @@ from logifold.society.inference.running import Transform
 from logifold.society.member import Lineage, Member, check_name
 from logifold.society.membership import Membership
 from logifold.society.rows.loaders import label_reader
+from logifold.society.rows.premises import checking_rows
 from logifold.voting.outputs import check_kind
 from logifold.voting.targets import NamedTargets, name_targets, resolve_targets
 
@@ -60,6 +61,10 @@ class Addition:
 
     def add(self, source: Any, network: Any = None) -> Member:
         """Check and store whatever ``source`` is."""
+        with checking_rows(self.society._store, self.name, source, self.val):
+            return self._add(source, network)
+
+    def _add(self, source: Any, network: Any) -> Member:
         is_path = isinstance(source, str | PathLike)
         if network is not None:
             if not is_path and not isinstance(source, Mapping):

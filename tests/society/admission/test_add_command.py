@@ -4,8 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from logifold import Society
+from logifold.cli import main
+from logifold.data.load import load_data
+from logifold.data.settings import DataSettings
 from logifold.models import build_network
 from tests.helpers import CLASSES, blobs
 from tests.society.admission.helpers import predictions, reader, refused, run, save_pictures, stored
@@ -143,3 +147,16 @@ def test_a_society_refuses_other_data_and_a_used_name(capsys):
     assert "does not line up" in refused(capsys, "add", "s", "b", "a.npy", *OUTPUTS)
     assert "different member" in refused(capsys, "add", "s", "a", f"{OURS}:inverted_reader")
     assert list(Society("s").members) == ["a"]
+
+
+def test_a_model_is_refused_on_the_societys_rows_in_other_places(capsys):
+    data = load_data(DataSettings(name="digits"))
+    # Rows change places within each class, so the labels cannot tell.
+    order = torch.arange(len(data.val))
+    for label in data.val.labels.unique():
+        order[data.val.labels == label] = order[data.val.labels == label].flip(0)
+    network = build_network({"name": "mlp", "outputs": 10, "shape": data.shape, "widths": [8]})
+    Society("s", data.classes).add("first", network, val=DataLoader([data.val[row] for row in order], 64))
+    torch.save(network.state_dict(), "mlp.pt")
+    assert main(["add", "s", "second", "mlp.pt", "network={name: mlp, widths: [8]}", "data=digits"]) == 2
+    assert "rows in other places" in capsys.readouterr().err
