@@ -40,6 +40,8 @@ class WandbSettings:
     group: str | None = None
     #: Log the society, with its weights, as an artifact of the evaluation.
     artifact: bool = False
+    #: Also log pictures and a map of single inputs, and the rows' ids.
+    inputs: bool = False
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:

@@ -13,8 +13,8 @@ import pytest
 import torch
 import wandb
 import yaml
-from lightning.pytorch.loggers import CSVLogger
-from torch.utils.data import DataLoader
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from torch.utils.data import DataLoader, TensorDataset
 
 from logifold import Harvest, LogifoldError, LogifoldModule, Society
 from logifold.cli import main
@@ -23,7 +23,7 @@ from logifold.report.gauge import Gauge
 from logifold.runs.loggers import group_name, open_logger
 from logifold.runs.settings import read_config, read_settings
 from logifold.runs.trainers import TrainerSettings
-from logifold.training.wandb.artifacts import open_society
+from logifold.training.wandb.artifacts import log_society, open_society
 from logifold.training.wandb.dashboards import _Inputs
 from logifold.training.wandb.workspace import make_workspace
 from tests.helpers import CLASSES, ROOT, chart, loader, network, python, trainer
@@ -101,7 +101,8 @@ def test_a_commands_runs_share_a_group_and_use_the_documented_keys(tmp_path):
         "data: {max_train: 256}, charts: {a: {}, b: {}}}"
     )
     out = tmp_path / "out"
-    assert main(["run", str(config), f"out={out}", "logger=wandb", "wandb.artifact=true", "seed=3"]) == 0
+    logging = ["logger=wandb", "wandb.artifact=true", "wandb.inputs=true"]
+    assert main(["run", str(config), f"out={out}", *logging, "seed=3"]) == 0
     runs = offline_runs(out)
     assert set(runs) == {"a", "b", "evaluation"}
     assert {run.run.run_group for run in runs.values()} == {group_name(TrainerSettings(out=str(out)))}
@@ -127,6 +128,81 @@ def test_a_commands_runs_share_a_group_and_use_the_documented_keys(tmp_path):
     layout = make_workspace("someone")._to_model().spec.model_dump_json()
     wanted = set(re.findall(r'"((?:test|society|val)/[\w/]+)"', layout))
     assert len(wanted) > 12 and wanted <= keys
+
+
+def scans(first):
+    """Images whose brightness tells the class, but for a few wrong labels."""
+    labels = torch.arange(100) % 2
+    images = (torch.rand(100, 1, 8, 8) + labels.view(-1, 1, 1, 1)) / 2
+    labels[:4] = 1 - labels[:4]
+    rows = TensorDataset(images, labels)
+    rows.sample_ids = [f"patient-{first + number}" for number in range(100)]
+    return DataLoader(rows, 50)
+
+
+def log_scans(folder, **request):
+    """Validate, test and log a society whose rows have ids. Returns the module and the run."""
+    net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2))
+    net[1].weight.data = torch.tensor([[-0.1], [0.1]]).repeat(1, 64)
+    net[1].bias.data = torch.tensor([3.2, -3.2])
+    society = Society(folder / "society", ["well", "sick"])
+    val = scans(0)
+    society.add("net", net, val=val)
+    logger = WandbLogger("scans", folder, mode="offline")
+    module = LogifoldModule(society, build={"net": net}, **request)
+    trainer(logger=logger).validate(module, val, verbose=False)
+    trainer(logger=logger).test(module, scans(100), verbose=False)
+    log_society(logger, society, **request)
+    wandb.finish()
+    return module, offline_runs(folder)["scans"]
+
+
+def marks_sent(folder, marks):
+    """Those that are anywhere in the offline runs under a folder, or in the files staged for upload."""
+    paths = [*folder.glob("**/wandb/offline-run-*/**/*"), *folder.glob("WANDB_DATA_DIR/**/*")]
+    sent = b"".join(path.read_bytes() for path in paths if path.is_file())
+    return [mark for mark in marks if mark in sent]
+
+
+PRIVATE = [b"patient-", b"data:image/png", b"\x89PNG", b"Who answers where", b"tables/map"]
+
+
+def test_no_input_or_id_is_sent_by_default(tmp_path):
+    log_scans(tmp_path)
+    assert marks_sent(tmp_path, [*PRIVATE, b"tables/wrong_labels"]) == [b"tables/wrong_labels"]
+
+
+def test_inputs_and_ids_are_sent_on_request(tmp_path):
+    log_scans(tmp_path, log_inputs=True)
+    assert marks_sent(tmp_path, PRIVATE) == PRIVATE
+
+
+def test_the_local_report_keeps_what_is_not_sent(tmp_path):
+    module, _ = log_scans(tmp_path)
+    page = module.evaluation.html()
+    kept = ["patient-0", "patient-100", "data:image/png", "Who answers where"]
+    assert [mark for mark in kept if mark not in page] == []
+
+
+@pytest.mark.parametrize("log_inputs", [False, True])
+def test_the_artifact_opens_whole_with_or_without_ids(tmp_path, log_inputs):
+    module, run = log_scans(tmp_path, log_inputs=log_inputs)
+    (record,) = (artifact for artifact in run.artifacts if artifact.type == "society")
+    opened = open_society(downloadable(record, tmp_path / "downloaded"))
+    assert opened.check() == []
+    assert opened.validation.sample_ids == (module.society.validation.sample_ids if log_inputs else None)
+
+
+def test_a_command_sends_no_input_or_id_by_default(tmp_path):
+    out = tmp_path / "out"
+    quick = ["trainer.max_epochs=1", "data.max_train=100"]
+    assert main(["run", "quickstart", f"out={out}", "logger=wandb", "wandb.artifact=true", *quick]) == 0
+    wandb.teardown()
+    with (out / "predictions.csv").open() as file:
+        ids = [row["row"] for row in csv.DictReader(file)]
+    ids += Society(out / "society").validation.sample_ids
+    marks = [*PRIVATE, *map(str.encode, ids), b"tables/gallery"]
+    assert marks_sent(tmp_path, marks) == [b"tables/gallery"]
 
 
 def test_two_folders_of_one_name_are_two_experiments():

@@ -16,7 +16,7 @@ def main(folder, ranks):
     options = {"devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", "logger": logger}
     society, general = Society(folder / "society", CLASSES), chart()
     trainer(Harvest(society, "general"), **options).fit(general, loader(192, 0, shuffle=True), loader(241, 1))
-    module = LogifoldModule(society, accuracy=0.8, build={"general": general.net})
+    module = LogifoldModule(society, accuracy=0.8, build={"general": general.net}, log_inputs=True)
     trainer(**options).test(module, loader(101, 2), verbose=False)
     log_society(logger, society, "pets #1")
     wandb.finish()

@@ -3,6 +3,7 @@
 import io
 import warnings
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,14 +64,27 @@ def log_views(
             rule = evaluation.panel.rule
             vote = {"rule": rule.name, "accuracy": rule.accuracy, "charts": len(rule.atlas.charts)}
             logger.log_hyperparams({"vote": vote})
-            media: dict[str, Any] = {
-                f"{stage}/report": wandb.Html(io.StringIO(evaluation.html()), inject=False)
-            }
-            for key, view in evaluation.views().items():
+            shown = evaluation if log_inputs else _without_inputs(evaluation)
+            media: dict[str, Any] = {f"{stage}/report": wandb.Html(io.StringIO(shown.html()), inject=False)}
+            for key, view in shown.views().items():
                 media[f"{stage}/tables/{key}"] = _table(view.rows)
                 if (chart := _chart(key, view)) is not None:
                     media[f"{stage}/charts/{key}"] = chart
             logger.log_metrics(media, step=trainer.global_step)
+
+
+def _without_inputs(evaluation: Evaluation) -> Evaluation:
+    """A copy that can read no input and knows rows only by their positions, so no view can show more."""
+    # These carry the ids that the society stores.
+    suspects = [row | {"id": row["row"]} for row in evaluation.wrong_labels]
+    bare = copy(evaluation)
+    bare.wrong_labels = suspects
+    bare.ids = None
+    bare.validation_ids = None
+    bare.read_inputs = None
+    bare.read_validation = None
+    bare._views = None
+    return bare
 
 
 def _validation_inputs(evaluation: Evaluation, trainer: Trainer, unpack: Unpack | None) -> Any:
