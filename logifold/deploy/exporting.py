@@ -18,10 +18,11 @@ from logifold.deploy.compression import check_device
 from logifold.deploy.graphs import Graph, head_matrix, plain_bodies, token_inputs, trace
 from logifold.deploy.runner import FORMAT, Committee
 from logifold.errors import LogifoldError, listing
-from logifold.files import digest
+from logifold.files import digest, local_path
 from logifold.models.calling.batches import items_of, take_inputs
+from logifold.report.output_folder import fill_folder, require_free
 from logifold.report.results import write_files
-from logifold.society.cascades import compressed_committees
+from logifold.society.cascades import changed_since, compressed_committees
 from logifold.society.inference.bodies import Body
 from logifold.society.inference.checking import differ
 from logifold.society.inference.loading import Build, Networks
@@ -35,13 +36,15 @@ from logifold.voting.targets import owners
 SUFFIXES = {"torch": "pt2", "onnx": "onnx"}
 #: The rows on which an export is compared with the society.
 CHECKED_ROWS = 32
+#: Stands for the committee ``fast`` while that is up to date. No committee can have this name.
+DEFAULT_COMMITTEE = ""
 
 
 def export(
     society: Society | str | PathLike[str],
     inputs: Tensor | Mapping[str, Tensor] | tuple[Tensor, ...],
     out: str | PathLike[str],
-    committee: Voters = "fast",
+    committee: Voters = DEFAULT_COMMITTEE,
     *,
     format: str = "torch",
     accuracy: float | None = None,
@@ -54,8 +57,10 @@ def export(
     Args:
         society: A society, or its folder.
         inputs: A batch of raw inputs. It fixes their type, and their shape but for the rows and the tokens.
-        out: The folder. If anything fails, an earlier export there stays whole.
+        out: The folder. If anything fails, an earlier export there stays whole. Only an export's own
+            files are replaced or deleted.
         committee: The name given to `compress`, any other committee, or ``None`` for all the active members.
+            By default it is ``fast``, unless the members have changed since that was compressed.
         format: ``torch`` for ``torch.export``, or ``onnx``.
         accuracy: The accuracy wanted among the accepted answers.
         build: The networks that the society cannot rebuild, as for `LogifoldModule`.
@@ -64,7 +69,8 @@ def export(
     """
     society = society if isinstance(society, Society) else Society(society)
     check_format(format)
-    require_committee(society, committee)
+    committee = resolve_committee(society, committee)
+    folder = check_export_folder(out)
     device = check_device(device)
     named: dict[Any, Any] = items_of(inputs) or {None: inputs}
     # A list is how a loader gives inputs and labels together.
@@ -104,19 +110,26 @@ def export(
             "device": str(device),
             "promise": fitted.summary().get("promise"),
         }
-        contents["runner.py"] = files("logifold.deploy").joinpath("runner.py").read_bytes()
+        contents["runner.py"] = _runner()
         # The plan takes its name last, and the other files are named by their contents. So even a kill leaves
         # one export or the other.
         contents["committee.json"] = json.dumps(plan, indent=1).encode()
         with tempfile.TemporaryDirectory() as trial:
             write_files(Path(trial), contents)
             _compare(Path(trial), fitted, networks, members, sample)
-    folder = Path(out).expanduser()
-    write_files(folder, contents)
-    for pattern in ("network-*.pt2", "network-*.onnx", "heads.npz", "heads-*.npz"):
-        for stale in (path for path in folder.glob(pattern) if path.name not in contents):
-            stale.unlink()
+    fill_folder(folder, contents, "an export")
     return folder
+
+
+def check_export_folder(out: str | PathLike[str]) -> Path:
+    """``out`` as a path, unless it is a URL or an export would replace what is not an export's."""
+    folder = local_path(out, "`out`")
+    require_free(folder, {"runner.py": _runner(), "committee.json": None}, "an export")
+    return folder
+
+
+def _runner() -> bytes:
+    return files("logifold.deploy").joinpath("runner.py").read_bytes()
 
 
 def check_format(format: str) -> None:
@@ -127,7 +140,22 @@ def check_format(format: str) -> None:
         raise LogifoldError("The format onnx needs more packages: pip install 'logifold[onnx]'.")
 
 
-def require_committee(society: Society, committee: Voters) -> None:
+def resolve_committee(society: Society, committee: Voters) -> Voters:
+    """Who is to be exported. A cascade that is older than the members has to be named."""
+    if not isinstance(committee, str) or committee != DEFAULT_COMMITTEE:
+        _require_committee(society, committee)
+        return committee
+    _require_committee(society, "fast")
+    if changed := changed_since(society, "fast"):
+        raise LogifoldError(
+            f"The committee 'fast' is older than the members: {listing(changed, 3)} joined, or began or "
+            "ceased to vote, after it was compressed. Run `compress` again, or export it as it is by setting "
+            "`committee` to 'fast'."
+        )
+    return "fast"
+
+
+def _require_committee(society: Society, committee: Voters) -> None:
     """Refuse a name that stands for nobody, as the default does until `compress` has run."""
     try:
         society.select(committee)

@@ -17,6 +17,9 @@ from logifold.society.inference.loading import Networks
 from logifold.society.inference.running import run_member
 from logifold.society.member import Member
 
+#: What tracing notes of where a node came from: files, lines of source, and the classes of modules.
+_ORIGINS = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node", "custom")
+
 
 def plain_bodies(networks: Networks, members: Mapping[str, Member], inputs: Any) -> dict[str, Body]:
     """The shared bodies of the members whose last layer gives their logits as they are."""
@@ -82,7 +85,10 @@ def trace(
             }
             if format == "onnx":
                 converted: Any = torch.onnx.export(program, verbose=False)
-                return converted.model_proto.SerializeToString(), free
+                model = converted.model_proto
+                _strip_onnx(model)
+                return model.SerializeToString(), free
+            _strip_program(program)
             torch.export.save(program, file := io.BytesIO())
             return file.getvalue(), free
     # The user's own code runs here, and may raise anything.
@@ -93,3 +99,22 @@ def trace(
             "Its network and preprocessing must take these inputs and must not branch on their values. "
             "Change it, or compress without it."
         ) from error
+
+
+def _strip_program(program: torch.export.ExportedProgram) -> None:
+    """Drop the nodes' origins, also from the inner graphs of conditions and of autocast."""
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for holder in (module, *module.graph.nodes):
+                for key in _ORIGINS:
+                    holder.meta.pop(key, None)
+
+
+def _strip_onnx(message: Any) -> None:
+    """Drop the remarks from a protocol buffer, and from all the messages inside it."""
+    for field, value in message.ListFields():
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type is not None:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                _strip_onnx(inner)

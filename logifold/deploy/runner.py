@@ -90,7 +90,10 @@ class Committee:
                 raise ValueError(
                     f"The inputs must each be {dtype} {shape}, not {array.dtype} {array.shape[1:]}."
                 )
-            arrays.append(array.astype(dtype, copy=False))
+            cast = array.astype(dtype, copy=False)
+            if dtype.kind != "f" and array.dtype != dtype and not np.array_equal(cast, array):
+                raise ValueError(f"The inputs must be {dtype}, which cannot hold these values.")
+            arrays.append(cast)
         return arrays
 
     def _logits(

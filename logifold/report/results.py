@@ -11,6 +11,9 @@ from logifold.files import transaction
 from logifold.report.evaluation import Evaluation
 from logifold.voting.vote import Vote
 
+#: The files of `result_files` beyond those of `vote_files`.
+REPORT_FILES = ("wrong_labels.csv", "report.json", "report.html")
+
 
 def cell(text: object) -> str:
     """Text that a spreadsheet will not run as a formula. Plain numbers and lone signs stay as they are.
@@ -58,7 +61,7 @@ def vote_files(vote: Vote, rows: Sequence[object] | None, probabilities: bool) -
 
 
 def write_files(out: Path, files: Mapping[str, bytes]) -> None:
-    """Put the files in the folder, replacing earlier ones only once all are written."""
+    """Replace files, once all are written, in a folder that is not the user's. Theirs takes `fill_folder`."""
     with transaction(out) as staged:
         for name, data in files.items():
             staged.write(out / name, data)

@@ -2,6 +2,7 @@ from .building import evaluate_society as evaluate_society
 from .building import run_config as run_config
 from .data_record import remember_data as remember_data
 from .data_record import settings_with_data as settings_with_data
+from .finishing import check_results as check_results
 from .finishing import console as console
 from .finishing import deliver as deliver
 from .finishing import deliver_pool as deliver_pool

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import OmegaConf
 
 from logifold.data.images import ImageData
@@ -13,7 +14,7 @@ from logifold.errors import LogifoldError
 from logifold.runs.charts import plan_charts, train_chart
 from logifold.runs.config import RunSettings
 from logifold.runs.data_record import remember_data
-from logifold.runs.finishing import deliver
+from logifold.runs.finishing import check_results, deliver
 from logifold.runs.loggers import group_name, open_logger
 from logifold.runs.profiles import read_run
 from logifold.runs.settings import literal
@@ -25,6 +26,7 @@ from logifold.society.membership import Committee
 from logifold.society.society import Society
 from logifold.training.folds import Folds
 from logifold.training.module import LogifoldModule
+from logifold.training.ranks import on_rank_zero
 from logifold.training.wandb.artifacts import log_society
 
 #: What an included config takes from the run that includes it, besides the data's root and held-out rows.
@@ -95,9 +97,12 @@ class Run:
 
 def run_config(config: str, *overrides: str) -> Society:
     """Do what `logifold run` does with a shipped name or a YAML file, and any ``key=value`` settings."""
-    run = Run.checked(config, read_run(RunSettings, config, overrides))
-    resolved = OmegaConf.to_yaml(literal(asdict(run.settings))).encode()
-    evaluate_society(society := run.build(), run.data, run.settings, extra={"config.yaml": resolved})
+    settings = read_run(RunSettings, config, overrides)
+    run = Run.checked(config, settings)
+    extra = {"config.yaml": OmegaConf.to_yaml(literal(asdict(settings))).encode()}
+    rank_zero_only(check_results)(settings, extra=extra)
+    society = run.build()
+    evaluate_society(society, run.data, settings, extra=extra)
     return society
 
 
@@ -110,12 +115,18 @@ def evaluate_society(
     build: Build | None = None,
 ) -> None:
     """Test the society on the data's test split, and `deliver` on rank 0."""
-    module = LogifoldModule(society, settings.make_rule(), settings.accuracy, committee, build)
+    module = LogifoldModule(
+        society, settings.make_rule(), settings.accuracy, committee, build, log_inputs=settings.wandb.inputs
+    )
     with open_logger(settings, "evaluation") as logger:
         trainer = voting_trainer(settings.trainer, logger=logger)
         trainer.test(module, datamodule=data, verbose=False)
-        if trainer.is_global_zero and module.evaluation is not None:
+
+        def conclude() -> None:
+            if module.evaluation is None:
+                return
             deliver(module.evaluation, settings, extra=extra)
             if settings.wandb.artifact and isinstance(logger, WandbLogger):
-                log_society(logger, society, group_name(settings))
-        trainer.strategy.barrier()
+                log_society(logger, society, group_name(settings), log_inputs=settings.wandb.inputs)
+
+        on_rank_zero(trainer, conclude)

@@ -1,7 +1,7 @@
 """The charts of a config: checked before any is trained, then trained resumably."""
 
-import shutil
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -87,7 +87,9 @@ def train_chart(
 
     def finish(outcome: str) -> None:
         mark_finished(society, run_id, plan.name)
-        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            (folder / "latest.ckpt").unlink(missing_ok=True)
+            folder.rmdir()
         console().print(f"{title}: {outcome}", soft_wrap=True)
 
     def copy() -> bool:

@@ -1,12 +1,13 @@
 """How a command ends: write the results and print the tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rich.console import Console
 
 from logifold.pools import Pool
 from logifold.report.evaluation import Evaluation, Panel, fit_rivals
-from logifold.report.results import result_files, write_files
+from logifold.report.output_folder import fill_folder, require_free
+from logifold.report.results import REPORT_FILES, result_files
 from logifold.report.terminal import print_evaluation
 from logifold.runs.vote_settings import VoteSettings
 from logifold.voting.rules import make_rule
@@ -17,13 +18,25 @@ def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False)
 
 
+def check_results(
+    settings: VoteSettings, reports: Sequence[str] = REPORT_FILES, extra: Mapping[str, bytes] | None = None
+) -> None:
+    """Before any long work, refuse an ``out`` that cannot take the answers, ``reports`` and ``extra``."""
+    names = ["predictions.csv", *reports]
+    if settings.probabilities:
+        names.append("probabilities.csv")
+    if settings.prior is not None:
+        names.append("prior.json")
+    require_free(settings.folder, {**dict.fromkeys(names), **(extra or {})})
+
+
 def deliver(
     evaluation: Evaluation,
     settings: VoteSettings,
     extra: Mapping[str, bytes] | None = None,
 ) -> None:
     """Write the results and any ``extra`` files under ``out``, then print the tables."""
-    write_files(settings.folder, {**result_files(evaluation, settings.probabilities), **(extra or {})})
+    fill_folder(settings.folder, {**result_files(evaluation, settings.probabilities), **(extra or {})})
     print_evaluation(evaluation, console())
     console().print(f"The results are in {settings.out}", soft_wrap=True)
     console().print(f"The report is {settings.folder / 'report.html'}", soft_wrap=True)

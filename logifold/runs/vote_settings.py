@@ -86,11 +86,14 @@ class VoteSettings(RuleSettings):
         return Path(self.out).expanduser()
 
 
-def check_folder(out: str) -> None:
-    """Refuse an ``out`` that cannot be a folder."""
-    folder = Path(out).expanduser()
+def check_folder(out: str) -> Path:
+    """``out`` as a path, unless it cannot be a folder."""
+    from logifold.files import local_path
+
+    folder = local_path(out, "`out`")
     if not out or any(path.is_file() for path in (folder, *folder.parents)):
         raise LogifoldError(f"`out` must be a folder, and {out!r} cannot be one. Choose another.")
+    return folder
 
 
 def _read_numbers(name: str, key: str) -> Any:

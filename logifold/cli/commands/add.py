@@ -56,6 +56,9 @@ class Settings:
 
 
 def main(path: str, name: str, source: str, overrides: list[str]) -> None:
+    from logifold.files import local_path
+
+    folder = local_path(path, "A society")
     overrides = [re.sub(r"^data=(?!\{)", "data.name=", item) for item in overrides]
     settings = read_settings(Settings, overrides)
     if Path(source).suffix in (".pkl", ".pickle", ".joblib"):
@@ -72,7 +75,7 @@ def main(path: str, name: str, source: str, overrides: list[str]) -> None:
     if settings.size is not None and not LIBRARY.fullmatch(settings.network or source):
         raise LogifoldError("`size` is for torchvision and timm models. Leave it out, or set `data.size`.")
 
-    with _nothing_left_behind(Path(path).expanduser()):
+    with _nothing_left_behind(folder):
         add = _add_model if is_model else _add_outputs
         society, before = add(path, name, source, settings, overrides)
     evidence = society.evidence([member.name for member in society.members.values() if member.run == name])

@@ -6,7 +6,6 @@ committee=NAME to evaluate, predict or export."""
 import json
 from dataclasses import asdict, dataclass, field
 from math import prod
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import logifold
@@ -19,6 +18,7 @@ from logifold.runs.vote_settings import RuleSettings, check_folder
 
 if TYPE_CHECKING:
     from logifold.deploy.compression import Compression
+    from logifold.society.membership import Committee
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -72,10 +72,12 @@ class Settings(Sampling):
 
 def main(path: str, overrides: list[str]) -> None:
     from logifold.deploy import compress
-    from logifold.report.results import write_files
+    from logifold.report.output_folder import fill_folder, require_free
 
     society = logifold.Society(path)
     settings = read_sampling(Settings, society, overrides)
+    if settings.out is not None:
+        require_free(check_folder(settings.out), {"compression.json": None})
     inputs, build = sample(settings, society, settings.committee)
     goal = {key: getattr(settings, key) for key in ("loss", "budget", "batch", "committee", "device", "seed")}
     with running("A network", "Check that the inputs are like those it was trained on."):
@@ -86,7 +88,7 @@ def main(path: str, overrides: list[str]) -> None:
         runs.console().print(rule["promise"]["message"])
     if settings.out is not None:
         text = json.dumps(asdict(result) | rule, indent=1, ensure_ascii=False)
-        write_files(Path(settings.out).expanduser(), {"compression.json": text.encode()})
+        fill_folder(check_folder(settings.out), {"compression.json": text.encode()})
 
 
 def read_sampling(schema: type[T], society: "logifold.Society", overrides: list[str]) -> T:
@@ -103,7 +105,7 @@ def read_sampling(schema: type[T], society: "logifold.Society", overrides: list[
 
 
 def sample(
-    settings: Sampling, society: "logifold.Society", committee: str | None
+    settings: Sampling, society: "logifold.Society", committee: "Committee"
 ) -> tuple[Any, dict[str, Any]]:
     """A batch of inputs, and the networks that the user names."""
     import torch

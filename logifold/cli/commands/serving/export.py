@@ -16,7 +16,8 @@ ARGUMENTS = ("SOCIETY",)
 @dataclass
 class Settings(Sampling):
     #: The name given to compress, another committee or a run, or null for all the active members.
-    committee: str | None = "fast"
+    #: Left empty it is fast, unless the members have changed since that was compressed.
+    committee: str | None = ""
     #: Where the export runs unless it is told otherwise, such as cuda:0.
     device: str = "cpu"
     #: torch or onnx.
@@ -33,12 +34,13 @@ class Settings(Sampling):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.deploy.exporting import export, require_committee
+    from logifold.deploy.exporting import check_export_folder, export, resolve_committee
 
     society = logifold.Society(path)
     settings = read_sampling(Settings, society, overrides)
-    require_committee(society, settings.committee)
-    inputs, build = sample(settings, society, settings.committee)
+    committee = resolve_committee(society, settings.committee)
+    check_export_folder(settings.out)
+    inputs, build = sample(settings, society, committee)
     options = {key: getattr(settings, key) for key in ("committee", "format", "accuracy", "device")}
     with running("A network", "Check that the inputs are like those it was trained on."):
         export(society, inputs, settings.out, build=build, rule=settings.make_rule(), **options)

@@ -1,9 +1,8 @@
 """Write a member's weights as a plain state dict, which your own class loads with no logifold.
 
-FILE ends in .safetensors, .pt or .pth."""
+FILE ends in .safetensors, .pt or .pth. A file of that name with other contents is never replaced."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import logifold
 from logifold.errors import LogifoldError
@@ -21,7 +20,10 @@ class Settings:
 
 
 def main(path: str, file: str, overrides: list[str]) -> None:
-    settings, target = read_settings(Settings, overrides), Path(file).expanduser()
+    from logifold.files import local_path
+
+    settings = read_settings(Settings, overrides)
+    target = local_path(file, "FILE")
     if target.suffix not in (".safetensors", ".pt", ".pth"):
         raise LogifoldError(f"{file} must end in .safetensors, .pt or .pth.")
 
@@ -30,16 +32,17 @@ def main(path: str, file: str, overrides: list[str]) -> None:
     import torch
     from safetensors.torch import save
 
-    from logifold.report.results import write_files
+    from logifold.report.output_folder import write_new_file
 
     society = logifold.Society(path)
     member = society.best_network(settings.member)
-    weights, content = society.state_dict(member.name, settings.fold), io.BytesIO()
+    weights = society.state_dict(member.name, settings.fold)
+    content = io.BytesIO()
     if target.suffix == ".safetensors":
         content.write(save(weights))
     else:
         torch.save(weights, content)
-    write_files(target.parent, {target.name: content.getvalue()})
+    write_new_file(target, content.getvalue())
     print(f"{file} holds the weights of {member.name!r}.")
     if member.steps or member.merge:
         print("That member also changes its inputs or merges its outputs, which weights alone do not.")

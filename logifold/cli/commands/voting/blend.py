@@ -50,6 +50,7 @@ def main(*arguments: Any) -> None:
 
     from logifold.pools.pool import load_pool
 
+    runs.check_results(settings)
     manifest = _manifest(list(zip(names[::2], names[1::2], strict=True)), settings)
     runs.deliver_pool(load_pool(manifest, settings.seed, out_of_fold=True), settings)
 

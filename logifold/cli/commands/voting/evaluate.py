@@ -21,10 +21,13 @@ class Settings(TrainerSettings):
 
 
 def main(path: str, overrides: list[str]) -> None:
+    from lightning.pytorch.utilities import rank_zero_only
+
     from logifold.data.load import load_data
 
     society = logifold.Society(path)
     settings = runs.settings_with_data(Settings, society, overrides)
+    rank_zero_only(runs.check_results)(settings)
     members = society.members
     build = read_build(
         settings.build, society, [members[name] for name in society.select(settings.committee)]

@@ -52,15 +52,18 @@ def main(path: str, *rest: Any) -> None:
     *paths, overrides = rest
     settings = read_settings(Settings, overrides)
 
+    from lightning.pytorch.utilities import rank_zero_only
     from torch.utils.data import DataLoader
 
     from logifold.cli.inputs import Inputs
-    from logifold.report.results import json_file, vote_files, write_files
+    from logifold.report.output_folder import fill_folder
+    from logifold.report.results import json_file, vote_files
     from logifold.report.words import mix_words
     from logifold.training.module import LogifoldModule
     from logifold.training.ranks import on_rank_zero
 
     society = logifold.Society(path)
+    rank_zero_only(runs.check_results)(settings, ["report.json"])
     members = society.members
     voters = [
         members[name] for name in society.select(settings.committee) if members[name].weights is not None
@@ -89,7 +92,7 @@ def main(path: str, *rest: Any) -> None:
         assert module.shift is not None and module.estimate is not None
         report = {"n_test": len(vote), "shift": module.shift.summary(), "estimate": module.estimate.summary()}
         files = vote_files(vote, inputs.names(), settings.probabilities)
-        write_files(settings.folder, files | {"report.json": json_file(report | {"prior": vote.prior})})
+        fill_folder(settings.folder, files | {"report.json": json_file(report | {"prior": vote.prior})})
         runs.console().print(module.estimate.message)
         if settings.prior == "adapt":
             runs.console().print(mix_words(vote.prior or {}))

@@ -9,6 +9,7 @@ ARGUMENTS = ("POOL.yaml",)
 
 def main(manifest: str, overrides: list[str]) -> None:
     settings = read_settings(Settings, overrides)
+    runs.check_results(settings)
 
     from logifold.pools import read_pool
 

@@ -1,0 +1,130 @@
+"""An export holds nothing of its author's machine, and by default no cascade that is out of date."""
+
+import json
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from logifold import LogifoldError, Society
+from logifold.cli import main
+from logifold.deploy import compress, export
+from logifold.deploy.runner import Committee
+from tests.deploy.helpers import CLASSES, THIN, images, reader
+
+INPUTS, LABELS = images(300, 1)
+VAL = DataLoader(TensorDataset(INPUTS, LABELS), 300)
+
+
+class Confidential(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = reader([0, 1], THIN)
+
+    def forward(self, pixels):
+        # Autocast makes an inner graph, whose nodes have origins of their own.
+        with torch.autocast("cpu", enabled=False):
+            scores = 2 * self.inner(pixels.float() / 1)  # a private remark
+        return scores + 1  # a private remark
+
+
+def every_byte(folder):
+    parts = [path.read_bytes() for path in folder.iterdir()]
+    for path in filter(zipfile.is_zipfile, folder.iterdir()):
+        with zipfile.ZipFile(path) as archive:
+            parts += map(archive.read, archive.namelist())
+    return b"".join(parts)
+
+
+@pytest.mark.parametrize("format", ["torch", "onnx"])
+def test_an_export_holds_no_path_and_no_source(tmp_path, format):
+    if format == "onnx":
+        pytest.importorskip("onnxscript")
+    society = Society(tmp_path / "society", CLASSES)
+    society.add("net", Confidential(), val=VAL)
+    folder = export(society, INPUTS, tmp_path / "out", None, format=format, build={"net": Confidential})
+    content = every_byte(folder)
+    paths = [str(tmp_path), str(Path(__file__).parents[2]), sys.prefix, "site-packages", ", line "]
+    source = [Path(__file__).stem, "Confidential", "private remark", "self.inner", "in forward"]
+    assert [mark for mark in paths + source if mark.encode() in content] == []
+
+
+def test_integers_that_the_inputs_type_cannot_hold_are_refused(tmp_path):
+    pixels = (INPUTS.clamp(0, 1) * 255).byte()
+    society = Society(tmp_path / "society", CLASSES)
+    society.add("net", Confidential(), val=DataLoader(TensorDataset(pixels, LABELS), 300))
+    runner = Committee(export(society, pixels, tmp_path / "out", None, build={"net": Confidential}))
+    wide = pixels.numpy().astype(np.int64)
+    assert runner(wide)["names"] == runner(pixels)["names"]
+    with pytest.raises(ValueError, match="uint8"):
+        runner(wide * 256)
+
+
+@pytest.fixture(params=["with its members recorded", "with only the story"])
+def society(request, tmp_path):
+    """Two members, and a cascade of the cheaper."""
+    society = Society(tmp_path / "society", CLASSES)
+    society.add("old", reader([0, 1, 2], THIN), val=VAL)
+    society.add("slow", reader([0], THIN), val=VAL)
+    compress(society, costs={"old": 1, "slow": 100}, budget=1.5)
+    if request.param == "with only the story":
+        with society.edit_note("committees") as note:
+            del note["cascades"]["fast"]["active"]
+    return society
+
+
+def shipped(folder):
+    return [stage["member"] for stage in json.loads((folder / "committee.json").read_text())["stages"]]
+
+
+def add_better(society, name="new"):
+    society.add(name, reader([0, 1, 2, 3], THIN), val=VAL)
+
+
+def test_a_cascade_that_is_up_to_date_is_the_default(society, tmp_path):
+    assert shipped(export(society, INPUTS, tmp_path / "out")) == ["old"]
+
+
+def test_a_cascade_older_than_a_member_is_refused(society, tmp_path):
+    add_better(society)
+    with pytest.raises(LogifoldError, match=r"'new' joined.*`compress` again"):
+        export(society, INPUTS, tmp_path / "out")
+
+
+def test_a_cascade_whose_member_no_longer_votes_is_refused(society, tmp_path):
+    society.set_active(["old"], False)
+    with pytest.raises(LogifoldError, match="older than the members: 'old'"):
+        export(society, INPUTS, tmp_path / "out")
+
+
+@pytest.mark.parametrize("society", ["with its members recorded"], indirect=True)
+def test_other_weights_under_an_old_name_are_a_new_member(society, tmp_path):
+    society.remove(["slow"])
+    add_better(society, "slow")
+    with pytest.raises(LogifoldError, match="older than the members: 'slow'"):
+        export(society, INPUTS, tmp_path / "out")
+
+
+def test_compressing_again_brings_the_default_up_to_date(society, tmp_path):
+    add_better(society)
+    compress(society, costs={"old": 100, "slow": 100, "new": 1}, budget=1.5)
+    assert shipped(export(society, INPUTS, tmp_path / "out")) == ["new"]
+
+
+def test_the_command_ships_an_older_cascade_only_by_name(society, tmp_path):
+    add_better(society)
+    command = ["export", str(society.path), "shape=[1,4,6]", f"out={tmp_path / 'out'}"]
+    assert main(command) == 2
+    assert main([*command, "committee=fast"]) == 0
+    assert shipped(tmp_path / "out") == ["old"]
+
+
+def test_a_url_is_no_folder(society, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(LogifoldError, match="is a URL"):
+        export(society, INPUTS, "memory://bucket/exported")
