@@ -1,6 +1,6 @@
 """Charts' outputs: checked, turned into logits, and read a few rows at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from logifold.errors import LogifoldError
 KINDS = ("logits", "probs", "log-probs")
 #: Stands in for the logarithm of zero. Its exponential is zero in float64, and it fits in float16.
 LOG_ZERO = -1000.0
+_FOLD_FLOOR = -14.0
 #: Values that one chunk of all the charts' outputs may hold.
 CHUNK_VALUES = 2**23
 
@@ -80,6 +81,16 @@ def to_logits(values: Any, kind: str, n_targets: int, source: str, first_row: in
         "If these are raw scores, declare them as logits.",
     )
     return probabilities.clamp(min=0).log().clamp(min=LOG_ZERO)
+
+
+def mean_of_folds(logits: Sequence[Tensor], kind: str) -> Tensor:
+    """The mean of some folds' (rows, targets) logits, which came from outputs of this kind.
+
+    It keeps one fold's scale, where a mean of probabilities would flatten.
+    """
+    stacked = torch.stack(list(logits))
+    # One fold's exact zero must not veto what the others are sure of.
+    return (stacked if kind == "logits" else stacked.clamp(min=_FOLD_FLOOR)).mean(0)
 
 
 def look_like_probabilities(logits: Tensor) -> bool:

@@ -32,7 +32,7 @@ def choose_parent(society: Society, name: str | None, training: Training) -> Mem
     # A view has its parent's weights, and a child of it would see all its inputs changed.
     able = [name for name in able if members[name].lineage.operation != "view"] or able
     evidence, goal = society.evidence(able).sound().for_choosing(), Goal(check_metric(training.metric))
-    ranked = sorted(reversed([*evidence.atlas.charts]), key=lambda name: -overall_score(evidence, name, goal))
+    ranked = sorted(evidence.atlas.charts, key=lambda name: overall_score(evidence, name, goal))[::-1]
     return members[Networks(society, training.build).runnable(ranked or able, most=1)[0]]
 
 
