@@ -84,11 +84,10 @@ def export(
             "vote's `prior`, or prior.json, as the prior."
         )
     with society.snapshot(weights=True):
-        fitted, networks, everyone = (
-            society.fit(rule, accuracy, committee),
-            Networks(society, build),
-            society.members,
-        )
+        networks, everyone = Networks(society, build), society.members
+        if committee not in compressed_committees(society):
+            committee = networks.runnable(society.select(committee))
+        fitted = society.fit(rule, accuracy, committee)
         plan = fitted.exported()
         members = {stage["member"]: everyone[stage["member"]] for stage in plan["stages"]}
         for name, member in members.items():

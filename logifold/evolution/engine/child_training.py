@@ -23,6 +23,7 @@ from logifold.evolution.registry import WANTED_ACCURACY, all_operations
 from logifold.files import fingerprint
 from logifold.models.calling.state import weights_of
 from logifold.models.composite import head_of
+from logifold.society.admission.joining import Answers, enrol_child
 from logifold.society.inference.probe import layouts_like
 from logifold.society.inference.running import precision_settings
 from logifold.society.member import CUSTOM, Lineage, Member, check_name
@@ -181,9 +182,8 @@ class ChildTraining:
             labels = self.society.labels
             assert labels is not None
             probed = child.networks.probed(member, layouts_like(training.some_inputs()), best["weights"])
-            joined = self.society._store.join(
-                probed, best["logits"], labels, None, best["weights"], is_trained
-            )
+            answers = Answers(best["logits"], labels, is_trained=is_trained)
+            joined = enrol_child(self.society, probed, answers, best["weights"])
             shutil.rmtree(folder, ignore_errors=True)
             return joined
 

@@ -31,6 +31,7 @@ from logifold.society.membership import Membership
 from logifold.society.rows.estimator_traces import was_fitted_on
 from logifold.society.rows.premises import checking_rows, warn_of_training
 from logifold.voting.outputs import check_kind
+from logifold.voting.scores import paired_interval
 from logifold.voting.targets import NamedTargets, name_targets, resolve_targets
 
 
@@ -57,6 +58,7 @@ class Addition:
     def __post_init__(self) -> None:
         self.who, self.classes = f"Chart {check_name(self.name)!r}", self.society.classes
         self.mapping = self.targets if isinstance(self.targets, Mapping) else None
+        self.other_order = self.classes
 
     def add(self, source: Any, network: Any = None) -> Member:
         """Check and store whatever ``source`` is."""
@@ -102,12 +104,26 @@ class Addition:
         own = [named[str(labels[output])] for output in sorted(labels) if str(labels[output]) in named]
         if own and len(own) == len(labels):
             return self._member("logits", own)
-        if self.targets is None and (order := self.society.label_reader(self.val).order()) != self.classes:
-            raise LogifoldError(
-                f"{self.who}: the data set lists the classes as {listing(order)} and the society as "
-                f"{listing(self.classes)}. Say with `targets` which the outputs follow."
-            )
+        if self.targets is None:
+            self.other_order = self.society.label_reader(self.val).order()
         return self._member("logits", None)
+
+    def _in_order(self, member: Member, answers: Answers) -> Member:
+        """The member with its outputs in the data set's order or the society's, as its answers show."""
+        if self.other_order == self.classes:
+            return member
+        said = member.logits(answers.outputs).argmax(1)
+        positions = [self.classes.index(name) for name in self.other_order]
+        other = torch.tensor(positions + [-1] * len(self.classes))[said]
+        _, low, high = paired_interval(other == answers.labels, said == answers.labels, 0.999)
+        if len(self.other_order) == len(self.classes) and low > 0:
+            return replace(member, targets=[[name] for name in self.other_order])
+        if high < 0:
+            return member
+        raise LogifoldError(
+            f"{self.who}: the data set lists the classes as {listing(self.other_order)} and the society as "
+            f"{listing(self.classes)}. Say with `targets` which the outputs follow."
+        )
 
     def _with_hooks(self, member: Member, module: nn.Module) -> tuple[Member, nn.Module]:
         """The network to store. A `transform` takes the place of its batch hooks."""
@@ -118,9 +134,10 @@ class Addition:
         return member, bare_network(module)
 
     def _validate(self, member: Member, module: nn.Module) -> tuple[Member, Answers]:
-        return network_answers(
+        member, answers = network_answers(
             self.society, member, module, self.val, self.transform, self.unpack, self.mapping
         )
+        return self._in_order(member, answers), answers
 
     def _weights(self, source: Path | Mapping[str, Any], network: Any) -> Member:
         is_maker = callable(network) and not isinstance(network, nn.Module)

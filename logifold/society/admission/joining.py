@@ -166,3 +166,10 @@ def enrol(
         targets = resolve_targets(classes, member.targets, member.name)
         warn_if_chance(member.name, logits, targets, answers.labels, len(classes))
     return joined
+
+
+def enrol_child(
+    society: Membership, member: Member, answers: Answers, weights: Mapping[str, Tensor]
+) -> Member:
+    """Store a member that was made here, whose answers are its (rows, targets) logits."""
+    return society._store.join(member, answers.outputs, answers.labels, None, weights, answers.is_trained)
