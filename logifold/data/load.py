@@ -12,6 +12,7 @@ from logifold.data.pixels import check_memory
 from logifold.data.settings import DataSettings, Part
 from logifold.data.source import Rows, Source, stratified_order
 from logifold.errors import LogifoldError, listing
+from logifold.files import local_path
 
 _SPLITS = ("train", "val", "test")
 
@@ -24,7 +25,7 @@ def load_data(settings: DataSettings) -> ImageData:
     ([1, 8, 8], 1150, 288, 359)
     """
     parts = settings.parts or [Part(settings.name)]
-    sources = [_find(str(part.name), Path(settings.root).expanduser()) for part in parts]
+    sources = [_find(str(part.name), local_path(settings.root, "`data.root`")) for part in parts]
     if repeated := [name for name, count in Counter(source.name for source in sources).items() if count > 1]:
         raise LogifoldError(
             f"The union has more than one part named {listing(repeated)}. Keep or rename one."
