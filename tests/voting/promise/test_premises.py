@@ -121,7 +121,7 @@ def test_the_society_remembers_and_withholds_the_promise_from_that_run_and_its_c
     training = Training(
         loader(300, 5), batches(DATA), epochs=1, build={"leaky": network}, trainer={"accelerator": "cpu"}
     )
-    with pytest.warns(UserWarning, match="has a parent"):
+    with pytest.warns(UserWarning, match="goes on from a chart that was trained"):
         child = clone(society, training, parent="leaky/epoch-000")
     society.remove(["leaky/epoch-000"])
     assert not society.fit(accuracy=0.6, committee=[child.name]).promise.certified
