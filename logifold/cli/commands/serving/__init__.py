@@ -1,1 +1,0 @@
-"""The commands that make a society ready to serve, and keep it so."""

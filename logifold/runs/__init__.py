@@ -1,5 +1,0 @@
-"""A config's charts and steps, as a library: ``run_config("quickstart")``. Names load on first use."""
-
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
