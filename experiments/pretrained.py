@@ -13,8 +13,8 @@ from torch import Tensor
 
 from logifold.data.load import load_data
 from logifold.models.pretrained import load_pretrained
-from logifold.runs.config import RunSettings
-from logifold.runs.data_record import settings_with_data
+from logifold.cli.config import RunSettings
+from logifold.cli.data_record import settings_with_data
 from logifold.society.inference.loading import Networks
 from logifold.society.society import Society
 from logifold.voting.evidence import chart_accuracy

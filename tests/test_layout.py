@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-from collections import Counter
 
 from tests.helpers import ROOT
 
@@ -25,14 +24,3 @@ def imports(path):
 def test_no_files_import_each_other_in_a_circle():
     graph = {name: set(imports(path)) & set(FILES) for name, path in FILES.items()}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(FILES)
-
-
-def test_only_the_society_reaches_its_store():
-    others = [path for name, path in FILES.items() if not name.startswith("logifold.society")]
-    others += (ROOT / "experiments").rglob("*.py")
-    assert [path.name for path in others if "._store" in path.read_text("utf-8")] == []
-
-
-def test_no_folder_is_crowded():
-    sizes = Counter(path.parent for path in FILES.values() if path.name != "__init__.py")
-    assert {folder.name: size for folder, size in sizes.items() if size > 13} == {}

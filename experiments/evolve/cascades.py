@@ -18,9 +18,9 @@ from logifold import LogifoldModule, Society
 from logifold.data.images import ImageData
 from logifold.deploy import compress
 from logifold.deploy.costs import measure_costs, total_cost
-from logifold.runs.building import Run
-from logifold.runs.config import RunSettings
-from logifold.runs.profiles import read_run
+from logifold.cli.building import Run
+from logifold.cli.config import RunSettings
+from logifold.cli.profiles import read_run
 from logifold.society.inference.loading import Networks
 from logifold.voting.baselines import best_chart
 

@@ -19,7 +19,7 @@ from logifold.data.load import load_data
 from logifold.data.settings import DataSettings, Part
 from logifold.evolution import Training
 from logifold.models import build_network, prime_network
-from logifold.runs.trainers import make_trainer
+from logifold.cli.trainers import make_trainer
 from logifold.society.inference.loading import Networks
 from logifold.training.recipe import Recipe
 

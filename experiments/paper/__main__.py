@@ -17,10 +17,10 @@ from experiments.paper.figures import PAPER, RESULTS
 from experiments.paper.measure import evaluate, full_report, member_logits
 from logifold.errors import LogifoldError
 from logifold.report.results import write_files
-from logifold.runs.building import Run
-from logifold.runs.config import RunSettings
-from logifold.runs.finishing import deliver
-from logifold.runs.profiles import read_run
+from logifold.cli.building import Run
+from logifold.cli.config import RunSettings
+from logifold.cli.finishing import deliver
+from logifold.cli.profiles import read_run
 
 
 def collect(name: str, overrides: Sequence[str], results: Path, hardware: str) -> None:

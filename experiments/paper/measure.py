@@ -11,8 +11,8 @@ from experiments.outputs import CachedOutputs
 from experiments.rules.peers import PEERS
 from logifold.data.images import Images
 from logifold.report.evaluation import Evaluation, Panel, fit_rivals
-from logifold.runs.building import Run
-from logifold.runs.trainers import make_trainer
+from logifold.cli.building import Run
+from logifold.cli.trainers import make_trainer
 from logifold.society.inference.loading import Networks
 from logifold.society.society import Society
 from logifold.voting.evidence import Evidence

@@ -16,10 +16,10 @@ from logifold.data.augment import augment
 from logifold.data.images import ImageData
 from logifold.data.load import load_data
 from logifold.models import build_network
-from logifold.runs.building import run_config
-from logifold.runs.config import RunSettings
-from logifold.runs.profiles import read_run
-from logifold.runs.trainers import make_trainer
+from logifold.cli.building import run_config
+from logifold.cli.config import RunSettings
+from logifold.cli.profiles import read_run
+from logifold.cli.trainers import make_trainer
 from logifold.training.chart import Chart
 from logifold.training.recipe import configure
 

@@ -10,7 +10,7 @@ from types import ModuleType
 from logifold import __version__
 from logifold.cli import commands
 from logifold.errors import LogifoldError, suggestion
-from logifold.runs.settings import describe, separate
+from logifold.cli.settings import describe, separate
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

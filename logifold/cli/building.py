@@ -11,16 +11,16 @@ from omegaconf import OmegaConf
 from logifold.data.images import ImageData
 from logifold.data.load import load_data
 from logifold.errors import LogifoldError
-from logifold.runs.charts import plan_charts, train_chart
-from logifold.runs.config import RunSettings
-from logifold.runs.data_record import remember_data
-from logifold.runs.finishing import check_results, deliver
-from logifold.runs.loggers import group_name, open_logger
-from logifold.runs.profiles import read_run
-from logifold.runs.settings import literal
-from logifold.runs.sharing import Plan, Sharing, require_includable
-from logifold.runs.steps import check_steps, take_steps
-from logifold.runs.trainers import TrainerSettings, voting_trainer
+from logifold.cli.charts import plan_charts, train_chart
+from logifold.cli.config import RunSettings
+from logifold.cli.data_record import remember_data
+from logifold.cli.finishing import check_results, deliver
+from logifold.cli.loggers import group_name, open_logger
+from logifold.cli.profiles import read_run
+from logifold.cli.settings import literal
+from logifold.cli.sharing import Plan, Sharing, require_includable
+from logifold.cli.steps import check_steps, take_steps
+from logifold.cli.trainers import TrainerSettings, voting_trainer
 from logifold.society.inference.loading import Build
 from logifold.society.membership import Committee
 from logifold.society.society import Society

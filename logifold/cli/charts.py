@@ -14,12 +14,12 @@ from logifold.errors import LogifoldError
 from logifold.files import fingerprint
 from logifold.models import build_network, describe_network, prime_network
 from logifold.models.views import plan_views
-from logifold.runs.config import RunSettings
-from logifold.runs.finishing import console
-from logifold.runs.loggers import open_logger
-from logifold.runs.settings import read_settings
-from logifold.runs.sharing import Plan, Sharing, learning_arguments, mark_finished
-from logifold.runs.trainers import make_trainer
+from logifold.cli.config import RunSettings
+from logifold.cli.finishing import console
+from logifold.cli.loggers import open_logger
+from logifold.cli.settings import read_settings
+from logifold.cli.sharing import Plan, Sharing, learning_arguments, mark_finished
+from logifold.cli.trainers import make_trainer
 from logifold.society.admission.keep import Keep
 from logifold.society.member import Lineage, check_name
 from logifold.society.society import Society

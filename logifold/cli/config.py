@@ -7,7 +7,7 @@ from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
 from logifold.evolution.registry import Setting, all_operations
 from logifold.limits import MAX_FOLDS
-from logifold.runs.trainers import TrainerSettings
+from logifold.cli.trainers import TrainerSettings
 from logifold.training.recipe import Recipe
 
 if TYPE_CHECKING:

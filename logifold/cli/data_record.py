@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
-from logifold.runs.settings import literal, read_settings
+from logifold.cli.settings import literal, read_settings
 from logifold.society.society import Society
 
 T = TypeVar("T")

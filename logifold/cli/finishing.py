@@ -9,7 +9,7 @@ from logifold.report.evaluation import Evaluation, Panel, fit_rivals
 from logifold.report.output_folder import fill_folder, require_free
 from logifold.report.results import REPORT_FILES, result_files
 from logifold.report.terminal import print_evaluation
-from logifold.runs.vote_settings import VoteSettings
+from logifold.cli.vote_settings import VoteSettings
 from logifold.voting.rules import make_rule
 
 

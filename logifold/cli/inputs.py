@@ -16,7 +16,7 @@ from logifold.data.arrays import _layout
 from logifold.data.pixels import _opened, conform, find_images, natural_shape, read_images
 from logifold.errors import LogifoldError
 from logifold.pools.files import File
-from logifold.pools.formats.arrays import read_array
+from logifold.pools.arrays import read_array
 
 
 class Inputs:

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from logifold.errors import LogifoldError
-from logifold.runs.trainers import TrainerSettings
+from logifold.cli.trainers import TrainerSettings
 
 
 def group_name(settings: TrainerSettings) -> str:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from omegaconf import OmegaConf
 
 from logifold.errors import LogifoldError, listing
-from logifold.runs.settings import config_path, read_config, read_settings
+from logifold.cli.settings import config_path, read_config, read_settings
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from logifold.errors import LogifoldError, listing, suggestion
 from logifold.limits import MAX_MANIFEST_BYTES
-from logifold.runs.mistakes import check_yaml, misfits
+from logifold.cli.mistakes import check_yaml, misfits
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from logifold.data.images import ImageData, Images
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.engine.training import Training
 from logifold.files import fingerprint, tensor_digest
-from logifold.runs.config import RunSettings, TrainingData
-from logifold.runs.trainers import make_trainer, trainer_arguments
+from logifold.cli.config import RunSettings, TrainingData
+from logifold.cli.trainers import make_trainer, trainer_arguments
 from logifold.society.admission.epochs import claim_label, offer
 from logifold.society.admission.joining import Answers, enrol
 from logifold.society.admission.keep import Keep

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from logifold.errors import LogifoldError, suggestion
-from logifold.runs.vote_settings import VoteSettings
+from logifold.cli.vote_settings import VoteSettings
 from logifold.training.recipe import best_precision
 
 if TYPE_CHECKING:

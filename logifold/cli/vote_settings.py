@@ -98,7 +98,7 @@ def check_folder(out: str) -> Path:
 
 def _read_numbers(name: str, key: str) -> Any:
     """A file's lists or mappings of numbers, with class names as they were typed."""
-    from logifold.pools.plain_yaml import parse
+    from logifold.plain_yaml import parse
 
     def numbers(value: Any) -> Any:
         if isinstance(value, dict):

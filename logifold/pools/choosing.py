@@ -4,7 +4,7 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from logifold.errors import listing
-from logifold.pools.formats.cells import (
+from logifold.pools.cells import (
     FOLD_NAMES,
     LABEL_NAMES,
     PREDICTION_NAMES,
@@ -13,8 +13,8 @@ from logifold.pools.formats.cells import (
     is_missing,
     is_named,
 )
-from logifold.pools.formats.columns import TextTargets, affixes
-from logifold.pools.formats.tables import Table
+from logifold.pools.columns import TextTargets, affixes
+from logifold.pools.tables import Table
 
 
 def keyed_columns(table: Table) -> list[int] | None:

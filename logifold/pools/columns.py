@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from logifold.errors import listing
 from logifold.pools.files import File
-from logifold.pools.formats.cells import counts_from, words
+from logifold.pools.cells import counts_from, words
 
 #: Per output, the names of its classes as text.
 TextTargets = Sequence[Sequence[str]]

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from logifold.errors import listing
 from logifold.pools.files import File
-from logifold.pools.formats.arrays import as_text, read_array
-from logifold.pools.formats.cells import LABEL_NAMES, TRUTH_VALUES, counts_from, is_named, is_number, mostly
-from logifold.pools.formats.choosing import is_measured
-from logifold.pools.formats.columns import match_columns
-from logifold.pools.formats.table_files import read_table
-from logifold.pools.formats.tables import Table
+from logifold.pools.arrays import as_text, read_array
+from logifold.pools.cells import LABEL_NAMES, TRUTH_VALUES, counts_from, is_named, is_number, mostly
+from logifold.pools.choosing import is_measured
+from logifold.pools.columns import match_columns
+from logifold.pools.table_files import read_table
+from logifold.pools.tables import Table
 from logifold.pools.rows import Rows
 from logifold.voting.targets import ClassName, check_classes
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from logifold.pools.files import File
-from logifold.pools.formats.arrays import read_array
+from logifold.pools.arrays import read_array
 from logifold.pools.outputs import array_logits
 from logifold.voting.outputs import CHUNK_VALUES
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logifold.pools.formats.arrays import read_array
+from logifold.pools.arrays import read_array
 from logifold.pools.labels import label_positions
 from logifold.pools.manifest import Manifest, read_manifest
 from logifold.pools.output_cache import OutputCache, Reader

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from logifold.pools.files import File
-from logifold.pools.formats.cells import is_between_integers, is_fraction, is_number, mostly
-from logifold.pools.formats.tables import COMMA_SEPARATORS, DECIMAL_COMMAS, HEAD_ROWS, Table, frame_table
-from logifold.pools.formats.totals import without_totals
+from logifold.pools.cells import is_between_integers, is_fraction, is_number, mostly
+from logifold.pools.tables import COMMA_SEPARATORS, DECIMAL_COMMAS, HEAD_ROWS, Table, frame_table
+from logifold.pools.totals import without_totals
 
 SEPARATORS = "\t;, "
 #: The separator of a file whose lines must not be split.

@@ -9,8 +9,8 @@ import numpy as np
 
 from logifold.errors import listing
 from logifold.pools.files import File
-from logifold.pools.formats.arrays import as_text
-from logifold.pools.formats.cells import (
+from logifold.pools.arrays import as_text
+from logifold.pools.cells import (
     FOLD_NAMES,
     TRUTH_VALUES,
     counts_from,

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from logifold.pools.formats.cells import is_named
-from logifold.pools.formats.tables import Table
+from logifold.pools.cells import is_named
+from logifold.pools.tables import Table
 
 _WORDS = {"total", "totals", "grandtotal", "sum", "mean", "average", "avg"}
 #: The most such rows, and the fewest samples above them.

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.runs.helpers import write_stand_ins
+from tests.cli.helpers import write_stand_ins
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,9 @@ from experiments.speed.__main__ import main as benchmark
 from logifold import Society
 from logifold.cli import main
 from logifold.cli.commands.run import Settings
-from logifold.runs.building import Run
-from logifold.runs.profiles import read_run
-from logifold.runs.settings import read_settings
+from logifold.cli.building import Run
+from logifold.cli.profiles import read_run
+from logifold.cli.settings import read_settings
 
 TRAINING = ("charts", "network", "epochs", "recipe", "grow", "include", "seed")
 QUIET = "trainer.enable_progress_bar=false"

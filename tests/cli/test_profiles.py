@@ -6,10 +6,10 @@ import pytest
 from experiments.paper.figures import PAPER
 from logifold.cli import main
 from logifold.cli.commands.run import Settings
-from logifold.runs import profiles
-from logifold.runs.building import Run
-from logifold.runs.profiles import read_run
-from logifold.runs.settings import read_config, shipped_configs
+from logifold.cli import profiles
+from logifold.cli.building import Run
+from logifold.cli.profiles import read_run
+from logifold.cli.settings import read_config, shipped_configs
 
 
 def test_every_shipped_file_is_checked_under_every_profile(workplace, monkeypatch):

@@ -9,8 +9,8 @@ from logifold.cli import main
 from logifold.cli.commands.run import Settings
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings
-from logifold.runs.settings import read_config, read_settings
-from logifold.runs.vote_settings import VoteSettings
+from logifold.cli.settings import read_config, read_settings
+from logifold.cli.vote_settings import VoteSettings
 from tests.helpers import python
 
 QUICK = ["trainer.max_epochs=2", "data.max_train=300", "trainer.enable_progress_bar=false"]

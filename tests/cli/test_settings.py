@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from logifold import LogifoldError
 from logifold.cli.commands.run import Settings
 from logifold.data.settings import DataSettings
-from logifold.runs.profiles import read_run
-from logifold.runs.settings import literal, read_settings
+from logifold.cli.profiles import read_run
+from logifold.cli.settings import literal, read_settings
 from tests.helpers import ROOT, python
 from tests.lowest import requirements
 
@@ -97,7 +97,7 @@ def test_no_key_is_asked_for_at_a_terminal(tmp_path):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("WANDB_")}
     environment |= {"PYTHONPATH": str(ROOT), "WANDB_ERROR_REPORTING": "false"}
     environment |= {name: str(tmp_path / name) for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR")}
-    script = "from logifold.runs.loggers import _logged_in; assert not _logged_in()"
+    script = "from logifold.cli.loggers import _logged_in; assert not _logged_in()"
     keyboard, terminal = os.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     try:
@@ -114,7 +114,7 @@ HYDRA_PROGRAM = """
 import hydra
 from logifold import Harvest, LogifoldModule, Society
 from logifold.cli.commands.run import Settings
-from logifold.runs.profiles import read_run
+from logifold.cli.profiles import read_run
 from tests.helpers import chart, loader, trainer
 
 @hydra.main(config_path=".", config_name="project", version_base="1.3")

@@ -7,11 +7,11 @@ import torch
 from logifold import Society
 from logifold.cli.commands.run import Settings
 from logifold.errors import LogifoldError
-from logifold.runs.building import Run
-from logifold.runs.profiles import read_run
+from logifold.cli.building import Run
+from logifold.cli.profiles import read_run
 from logifold.society.storage.tensors import contents
 from tests.helpers import python
-from tests.runs.helpers import CLASSES, write_stand_ins
+from tests.cli.helpers import CLASSES, write_stand_ins
 
 ALONE = f"""
 share: true

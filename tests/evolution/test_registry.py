@@ -4,7 +4,7 @@ import pytest
 
 from logifold import LogifoldError, Society
 from logifold.evolution.registry import all_operations, register
-from logifold.runs import run_config
+from logifold.cli.building import run_config
 from tests.evolution.test_commands import CONFIG
 from tests.helpers import python
 
@@ -69,6 +69,6 @@ import pytest
 from logifold.evolution.registry import Setting, register
 register("toy", settings={{{key!r}: Setting(float, "")}})(print)
 with pytest.raises(Exception, match="`{key}` of .* has another meaning"):
-    import logifold.runs.config
+    import logifold.cli.config
 """
     python("-c", script)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from logifold import Chart, LogifoldError
 from logifold.data.images import ImageData, Images
 from logifold.models import build_network
-from logifold.runs.trainers import make_trainer
+from logifold.cli.trainers import make_trainer
 from logifold.training.optimizers import orthogonalize
 from logifold.training.recipe import OPTIMIZERS, SCHEDULES, Recipe, best_precision, configure, rate_factor
 

@@ -17,11 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import logifold
-from logifold import runs
 from logifold.cli.named_models import LIBRARY, input_shape, is_named, named_network, running
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
-from logifold.runs.settings import read_settings
+from logifold.cli.settings import read_settings
 
 ARGUMENTS = ("SOCIETY", "NAME", "SOURCE")
 
@@ -56,6 +55,7 @@ class Settings:
 
 
 def main(path: str, name: str, source: str, overrides: list[str]) -> None:
+    from logifold.cli.finishing import console
     from logifold.files import local_path
 
     folder = local_path(path, "A society")
@@ -82,7 +82,7 @@ def main(path: str, name: str, source: str, overrides: list[str]) -> None:
     for chart in evidence.atlas.charts:
         event = "was a member already" if chart in before else "joined"
         accuracy = f"{evidence.accuracy(chart):.2%} on the validation rows of its classes"
-        runs.console().print(f"{chart} {event}: {accuracy}", soft_wrap=True)
+        console().print(f"{chart} {event}: {accuracy}", soft_wrap=True)
 
 
 @contextmanager
@@ -133,6 +133,8 @@ def _add_outputs(
 def _add_model(
     path: str, name: str, source: str, settings: Settings, overrides: list[str]
 ) -> tuple["logifold.Society", set[str]]:
+    from logifold.cli.data_record import remember_data
+    from logifold.cli.data_record import settings_with_data
     import torch
 
     from logifold.data.load import load_data
@@ -141,7 +143,7 @@ def _add_model(
     exists = Path(path, "society.json").expanduser().exists()
     society = logifold.Society(path, _classes(settings)) if exists else None
     if society is not None:
-        settings = runs.settings_with_data(Settings, society, overrides)
+        settings = settings_with_data(Settings, society, overrides)
     elif not any(item.startswith(("data.name=", "data.parts=", "data=")) for item in overrides):
         raise LogifoldError(
             f"There is no society at {path}. To create one, give data=NAME, a file or a folder."
@@ -175,14 +177,14 @@ def _add_model(
         addition.add(*((module,) if settings.network is None else (source, module)))
     # Members that came another way may expect other inputs than these.
     if all(member.weights is None for member in before.values()) and not society.read_note("data"):
-        runs.remember_data(society, settings.data)
+        remember_data(society, settings.data)
     return society, set(before)
 
 
 def _plain_yaml(text: str, key: str) -> Any:
     """A setting's list or mapping, typed in place or kept in a file, with names as they were written."""
     from logifold.limits import MAX_MANIFEST_BYTES
-    from logifold.pools.plain_yaml import parse
+    from logifold.plain_yaml import parse
 
     path, in_place = Path(text).expanduser(), text.lstrip().startswith(("[", "{"))
     if not in_place and not (path.is_file() and path.stat().st_size <= MAX_MANIFEST_BYTES):

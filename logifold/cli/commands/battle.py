@@ -6,7 +6,7 @@ import logifold
 from logifold.errors import listing
 from logifold.evolution.operations.selection import undo_battle
 from logifold.evolution.registry import all_operations
-from logifold.runs.settings import read_settings
+from logifold.cli.settings import read_settings
 
 ARGUMENTS = ("SOCIETY",)
 

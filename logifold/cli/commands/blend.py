@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from logifold import runs
 from logifold.errors import LogifoldError
-from logifold.runs.settings import read_settings
-from logifold.runs.vote_settings import VoteSettings
+from logifold.cli.settings import read_settings
+from logifold.cli.vote_settings import VoteSettings
 
 if TYPE_CHECKING:
     from logifold.pools.manifest import Manifest
@@ -41,6 +40,9 @@ class Settings(VoteSettings):
 
 
 def main(*arguments: Any) -> None:
+    from logifold.cli.finishing import check_results
+    from logifold.cli.finishing import deliver_pool
+
     *names, overrides = arguments
     settings = read_settings(Settings, overrides)
     if len(names) % 2:
@@ -50,9 +52,9 @@ def main(*arguments: Any) -> None:
 
     from logifold.pools.pool import load_pool
 
-    runs.check_results(settings)
+    check_results(settings)
     manifest = _manifest(list(zip(names[::2], names[1::2], strict=True)), settings)
-    runs.deliver_pool(load_pool(manifest, settings.seed, out_of_fold=True), settings)
+    deliver_pool(load_pool(manifest, settings.seed, out_of_fold=True), settings)
 
 
 def _manifest(pairs: list[tuple[str, str]], settings: Settings) -> "Manifest":
@@ -88,7 +90,7 @@ def _manifest(pairs: list[tuple[str, str]], settings: Settings) -> "Manifest":
 def _classes(typed: str | None, labels: list[Any]) -> Any:
     from logifold.pools.labels import listed_classes
     from logifold.pools.manifest import parse_classes
-    from logifold.pools.plain_yaml import parse
+    from logifold.plain_yaml import parse
 
     if typed is not None:
         return parse_classes(parse(typed.encode()))

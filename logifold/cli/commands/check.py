@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import logifold
-from logifold import runs
 from logifold.cli.named_models import imported, read_build, running
 from logifold.data.settings import DataSettings
 from logifold.errors import DamageError, LogifoldError
-from logifold.runs.settings import read_settings
+from logifold.cli.settings import read_settings
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -50,8 +49,10 @@ def main(path: str, overrides: list[str]) -> None:
 
 def _validation(society: "logifold.Society", overrides: list[str]) -> tuple[Settings, Any]:
 
+    from logifold.cli.data_record import settings_with_data
+
     if not any(item.startswith("val=") for item in overrides):
-        settings = runs.settings_with_data(Settings, society, overrides)
+        settings = settings_with_data(Settings, society, overrides)
         from logifold.data.load import load_data
 
         data = load_data(settings.data)

@@ -9,12 +9,11 @@ from math import prod
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import logifold
-from logifold import runs
 from logifold.cli.named_models import read_build, running
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
-from logifold.runs.settings import read_settings
-from logifold.runs.vote_settings import RuleSettings, check_folder
+from logifold.cli.settings import read_settings
+from logifold.cli.vote_settings import RuleSettings, check_folder
 
 if TYPE_CHECKING:
     from logifold.deploy.compression import Compression
@@ -71,6 +70,7 @@ class Settings(Sampling):
 
 
 def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.finishing import console
     from logifold.deploy import compress
     from logifold.report.output_folder import fill_folder, require_free
 
@@ -85,7 +85,7 @@ def main(path: str, overrides: list[str]) -> None:
     _print(result)
     rule = society.fit(settings.make_rule(), settings.accuracy, settings.name).summary()
     if "promise" in rule:
-        runs.console().print(rule["promise"]["message"])
+        console().print(rule["promise"]["message"])
     if settings.out is not None:
         text = json.dumps(asdict(result) | rule, indent=1, ensure_ascii=False)
         fill_folder(check_folder(settings.out), {"compression.json": text.encode()})
@@ -94,6 +94,8 @@ def main(path: str, overrides: list[str]) -> None:
 def read_sampling(schema: type[T], society: "logifold.Society", overrides: list[str]) -> T:
     """The settings, with the data of the society's run unless ``shape`` stands in for data."""
 
+    from logifold.cli.data_record import settings_with_data
+
     if any(item.startswith("shape=") for item in overrides):
         return read_settings(schema, overrides)
     if not society.read_note("data") and not any(item.startswith("data") for item in overrides):
@@ -101,7 +103,7 @@ def read_sampling(schema: type[T], society: "logifold.Society", overrides: list[
             f"The society at {society.path} was not made by `logifold run`, so its inputs are not known. "
             "Give the shape of one, as in shape=[3,32,32], or data=NAME."
         )
-    return runs.settings_with_data(schema, society, overrides)
+    return settings_with_data(schema, society, overrides)
 
 
 def sample(
@@ -122,6 +124,7 @@ def sample(
 
 
 def _print(result: "Compression") -> None:
+    from logifold.cli.finishing import console
     from rich.table import Table
 
     title = f"Cascades of {result.n_members} members, on {result.n_rows:,} validation rows"
@@ -141,4 +144,4 @@ def _print(result: "Compression") -> None:
     stages = Table("member", "asked about", title=f"The committee {result.name!r}")
     for name, share in result.chosen.members.items():
         stages.add_row(name, f"{share:.1%}")
-    runs.console().print(table, stages)
+    console().print(table, stages)

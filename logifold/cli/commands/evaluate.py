@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 
 import logifold
-from logifold import runs
 from logifold.cli.named_models import read_build
 from logifold.data.settings import DataSettings
-from logifold.runs.trainers import TrainerSettings
+from logifold.cli.trainers import TrainerSettings
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -21,15 +20,17 @@ class Settings(TrainerSettings):
 
 
 def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.building import evaluate_society
+    from logifold.cli.data_record import settings_with_data
     from lightning.pytorch.utilities import rank_zero_only
 
     from logifold.data.load import load_data
 
     society = logifold.Society(path)
-    settings = runs.settings_with_data(Settings, society, overrides)
+    settings = settings_with_data(Settings, society, overrides)
     rank_zero_only(runs.check_results)(settings)
     members = society.members
     build = read_build(
         settings.build, society, [members[name] for name in society.select(settings.committee)]
     )
-    runs.evaluate_society(society, load_data(settings.data), settings, settings.committee, build=build)
+    evaluate_society(society, load_data(settings.data), settings, settings.committee, build=build)

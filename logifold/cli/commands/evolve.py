@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import logifold
-from logifold import runs
 from logifold.data.settings import DataSettings
-from logifold.runs.config import GrowingSettings, Step
+from logifold.cli.config import GrowingSettings, Step
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -28,11 +27,14 @@ class Settings(GrowingSettings):
 
 
 def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.steps import check_step
+    from logifold.cli.data_record import settings_with_data
+    from logifold.cli.steps import train_step
     from logifold.data.load import load_data
 
     society = logifold.Society(path)
-    settings = runs.settings_with_data(Settings, society, overrides)
+    settings = settings_with_data(Settings, society, overrides)
     keys = ("minutes", "epochs", "name", "recipe", "accuracy")
     step = Step(operation="evolve", **{key: getattr(settings, key) for key in keys})
-    runs.check_step(step, society.classes)
-    runs.train_step(step, society, load_data(settings.data), settings)
+    check_step(step, society.classes)
+    train_step(step, society, load_data(settings.data), settings)

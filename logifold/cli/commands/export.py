@@ -5,10 +5,9 @@ The folder holds a graph for each network, committee.json, and runner.py, which 
 from dataclasses import dataclass
 
 import logifold
-from logifold import runs
-from logifold.cli.commands.serving.compress import Sampling, read_sampling, sample
+from logifold.cli.commands.compress import Sampling, read_sampling, sample
 from logifold.cli.named_models import running
-from logifold.runs.vote_settings import check_folder
+from logifold.cli.vote_settings import check_folder
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -34,6 +33,7 @@ class Settings(Sampling):
 
 
 def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.finishing import console
     from logifold.deploy.exporting import check_export_folder, export, resolve_committee
 
     society = logifold.Society(path)
@@ -44,6 +44,6 @@ def main(path: str, overrides: list[str]) -> None:
     options = {key: getattr(settings, key) for key in ("committee", "format", "accuracy", "device")}
     with running("A network", "Check that the inputs are like those it was trained on."):
         export(society, inputs, settings.out, build=build, rule=settings.make_rule(), **options)
-    runs.console().print(
+    console().print(
         f"The committee is in {settings.out}. Its runner.py says how to call it.", soft_wrap=True
     )

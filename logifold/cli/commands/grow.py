@@ -6,12 +6,11 @@ one of these, each with its own settings:"""
 from dataclasses import dataclass, field, fields
 
 import logifold
-from logifold import runs
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError, listing, suggestion
 from logifold.evolution.registry import all_operations
-from logifold.runs.config import GrowingSettings, Options, Step
-from logifold.runs.settings import read_settings
+from logifold.cli.config import GrowingSettings, Options, Step
+from logifold.cli.settings import read_settings
 
 ARGUMENTS = ("SOCIETY", "OPERATION")
 OPERATIONS = all_operations()
@@ -24,6 +23,12 @@ class Settings(Options, GrowingSettings):
 
 
 def main(path: str, operation: str, overrides: list[str]) -> None:
+    from logifold.cli.steps import check_step
+    from logifold.cli.steps import choose_step
+    from logifold.cli.data_record import remember_data
+    from logifold.cli.data_record import settings_with_data
+    from logifold.cli.steps import train_step
+
     if operation not in (names := [*OPERATIONS, "extend"]):
         raise LogifoldError(f"There is no operation {operation!r}. {suggestion(operation, names)}")
 
@@ -32,21 +37,21 @@ def main(path: str, operation: str, overrides: list[str]) -> None:
     society = logifold.Society(path)
     needs_data = operation == "extend" or OPERATIONS[operation].trains
     if needs_data:
-        settings = runs.settings_with_data(Settings, society, overrides)
+        settings = settings_with_data(Settings, society, overrides)
     else:
         settings = read_settings(Settings, overrides)
     step = Step(**{key.name: getattr(settings, key.name) for key in fields(Options)}, operation=operation)
     if operation != "extend":
-        runs.check_step(step, society.classes)
+        check_step(step, society.classes)
     elif step.given():
         raise LogifoldError(f"extend takes no {listing(step.given())}, only `data`.")
     if not needs_data:
-        runs.choose_step(step, society)
+        choose_step(step, society)
         return
 
     data = load_data(settings.data)
     if operation != "extend":
-        runs.train_step(step, society, data, settings)
+        train_step(step, society, data, settings)
         return
     if missing := [name for name in society.classes if name not in data.classes]:
         raise LogifoldError(
@@ -54,5 +59,5 @@ def main(path: str, operation: str, overrides: list[str]) -> None:
             "as in data.parts=[{name: cifar10}, {name: cifar100, collapse: unclassified}]."
         )
     society.extend(data.classes, data.val_dataloader())
-    runs.remember_data(society, settings.data)
+    remember_data(society, settings.data)
     print(f"The society has {len(society.classes)} classes and {len(data.val):,} validation rows.")

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import logifold
-from logifold import runs
 from logifold.cli.commands.add import Settings as WithData
 from logifold.cli.named_models import input_shape, read_build, running
 from logifold.errors import LogifoldError
-from logifold.runs.settings import read_settings
-from logifold.runs.trainers import TrainerSettings, voting_trainer
+from logifold.cli.settings import read_settings
+from logifold.cli.trainers import TrainerSettings, voting_trainer
 
 if TYPE_CHECKING:
     from logifold.society.member import Member
@@ -49,6 +48,8 @@ class Settings(TrainerSettings):
 
 
 def main(path: str, *rest: Any) -> None:
+    from logifold.cli.finishing import console
+
     *paths, overrides = rest
     settings = read_settings(Settings, overrides)
 
@@ -93,13 +94,13 @@ def main(path: str, *rest: Any) -> None:
         report = {"n_test": len(vote), "shift": module.shift.summary(), "estimate": module.estimate.summary()}
         files = vote_files(vote, inputs.names(), settings.probabilities)
         fill_folder(settings.folder, files | {"report.json": json_file(report | {"prior": vote.prior})})
-        runs.console().print(module.estimate.message)
+        console().print(module.estimate.message)
         if settings.prior == "adapt":
-            runs.console().print(mix_words(vote.prior or {}))
+            console().print(mix_words(vote.prior or {}))
         accepted = f", {int(vote.accepted.sum()):,} accepted" * bool(
             settings.accuracy is not None or settings.strangers
         )
-        runs.console().print(
+        console().print(
             f"{settings.folder / 'predictions.csv'}: {len(vote):,} rows{accepted}", soft_wrap=True
         )
 
@@ -108,6 +109,7 @@ def main(path: str, *rest: Any) -> None:
 
 def _shape(society: "logifold.Society", voters: "list[Member]") -> list[int] | None:
     """The shape of the society's images, if every voter is known to take them in 0..1."""
+    from logifold.cli.data_record import settings_with_data
     from logifold.data.load import load_data
 
     shapes = [input_shape(member) for member in voters]
@@ -116,4 +118,4 @@ def _shape(society: "logifold.Society", voters: "list[Member]") -> list[int] | N
         return known[0]
     if not society.read_note("data"):
         return None
-    return known[0] if known else load_data(runs.settings_with_data(WithData, society, []).data).shape
+    return known[0] if known else load_data(settings_with_data(WithData, society, []).data).shape

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import logifold
-from logifold import runs
 from logifold.cli.named_models import imported, read_build, running
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
-from logifold.runs.settings import read_settings
+from logifold.cli.settings import read_settings
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -36,12 +35,13 @@ class Settings:
 
 
 def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.data_record import settings_with_data
     from logifold.voting.rule import check_accuracy
 
     society = logifold.Society(path)
     has_data = any(item.startswith(("data=", "data.name=", "data.parts=")) for item in overrides)
     settings = (
-        runs.settings_with_data(Settings, society, overrides)
+        settings_with_data(Settings, society, overrides)
         if has_data
         else read_settings(Settings, overrides)
     )

@@ -4,12 +4,13 @@ CONFIG is a shipped name, such as quickstart, fashion_mnist or cifar10, or a YAM
 the same `out` to resume: finished charts and steps are not done twice. A config may start from others,
 which it lists under `base`, and may hold `profiles`: further settings by name."""
 
-from logifold import runs
-from logifold.runs.config import RunSettings as Settings  # noqa: F401
+from logifold.cli.config import RunSettings as Settings  # noqa: F401
 
 ARGUMENTS = ("CONFIG",)
 
 
 def main(config: str, overrides: list[str]) -> None:
 
-    runs.run_config(config, *overrides)
+    from logifold.cli.building import run_config
+
+    run_config(config, *overrides)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import logifold
-from logifold import runs
 from logifold.errors import LogifoldError, listing
 
 if TYPE_CHECKING:
@@ -20,11 +19,12 @@ class Settings:
 
 
 def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.finishing import console
     from rich.table import Table
 
     from logifold.evolution.timeline import story
 
-    society, screen = logifold.Society(path), runs.console()
+    society, screen = logifold.Society(path), console()
     with society.snapshot():
         members, active, classes = society.members, set(society.active), society.classes
         evidence, events = society.evidence(list(members)) if members else None, story(society)

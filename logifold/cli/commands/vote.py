@@ -1,16 +1,18 @@
 """Vote on a pool of saved outputs, with no network."""
 
-from logifold import runs
-from logifold.runs.settings import read_settings
-from logifold.runs.vote_settings import VoteSettings as Settings
+from logifold.cli.settings import read_settings
+from logifold.cli.vote_settings import VoteSettings as Settings
 
 ARGUMENTS = ("POOL.yaml",)
 
 
 def main(manifest: str, overrides: list[str]) -> None:
+    from logifold.cli.finishing import check_results
+    from logifold.cli.finishing import deliver_pool
+
     settings = read_settings(Settings, overrides)
-    runs.check_results(settings)
+    check_results(settings)
 
     from logifold.pools import read_pool
 
-    runs.deliver_pool(read_pool(manifest, settings.seed), settings)
+    deliver_pool(read_pool(manifest, settings.seed), settings)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import logifold
 from logifold.errors import LogifoldError
-from logifold.runs.settings import read_settings
+from logifold.cli.settings import read_settings
 
 ARGUMENTS = ("SOCIETY", "FILE")
 
