@@ -11,10 +11,10 @@ from statistics import mean
 
 from experiments.recording import print_table, record
 from experiments.rules.peers import PEERS
-from logifold.data.load import load_data
 from logifold.cli.building import run_config
-from logifold.cli.data_record import settings_with_data
 from logifold.cli.config import RunSettings
+from logifold.cli.data_record import settings_with_data
+from logifold.data.load import load_data
 from logifold.society.inference.loading import Networks
 
 

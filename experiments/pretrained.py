@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from logifold.data.load import load_data
-from logifold.models.pretrained import load_pretrained
 from logifold.cli.config import RunSettings
 from logifold.cli.data_record import settings_with_data
+from logifold.data.load import load_data
+from logifold.models.pretrained import load_pretrained
 from logifold.society.inference.loading import Networks
 from logifold.society.society import Society
 from logifold.voting.evidence import chart_accuracy

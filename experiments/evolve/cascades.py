@@ -15,12 +15,12 @@ from experiments.evolve.cases import REPORTED, SEEDS, Start
 from experiments.paper.measure import member_logits
 from experiments.recording import print_table, record
 from logifold import LogifoldModule, Society
-from logifold.data.images import ImageData
-from logifold.deploy import compress
-from logifold.deploy.costs import measure_costs, total_cost
 from logifold.cli.building import Run
 from logifold.cli.config import RunSettings
 from logifold.cli.profiles import read_run
+from logifold.data.images import ImageData
+from logifold.deploy import compress
+from logifold.deploy.costs import measure_costs, total_cost
 from logifold.society.inference.loading import Networks
 from logifold.voting.baselines import best_chart
 

@@ -14,12 +14,12 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import Tensor, nn
 
 from logifold import Chart, Harvest, Society
+from logifold.cli.trainers import make_trainer
 from logifold.data.images import ImageData, Images
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings, Part
 from logifold.evolution import Training
 from logifold.models import build_network, prime_network
-from logifold.cli.trainers import make_trainer
 from logifold.society.inference.loading import Networks
 from logifold.training.recipe import Recipe
 

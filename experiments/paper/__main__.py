@@ -15,12 +15,12 @@ from omegaconf import OmegaConf
 
 from experiments.paper.figures import PAPER, RESULTS
 from experiments.paper.measure import evaluate, full_report, member_logits
-from logifold.errors import LogifoldError
-from logifold.report.results import write_files
 from logifold.cli.building import Run
 from logifold.cli.config import RunSettings
 from logifold.cli.finishing import deliver
 from logifold.cli.profiles import read_run
+from logifold.errors import LogifoldError
+from logifold.report.results import write_files
 
 
 def collect(name: str, overrides: Sequence[str], results: Path, hardware: str) -> None:

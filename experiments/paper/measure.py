@@ -9,10 +9,10 @@ from torch import Tensor
 
 from experiments.outputs import CachedOutputs
 from experiments.rules.peers import PEERS
-from logifold.data.images import Images
-from logifold.report.evaluation import Evaluation, Panel, fit_rivals
 from logifold.cli.building import Run
 from logifold.cli.trainers import make_trainer
+from logifold.data.images import Images
+from logifold.report.evaluation import Evaluation, Panel, fit_rivals
 from logifold.society.inference.loading import Networks
 from logifold.society.society import Society
 from logifold.voting.evidence import Evidence

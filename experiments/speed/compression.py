@@ -14,10 +14,10 @@ from torch import Tensor
 
 from experiments.speed.peer import voting_classifier
 from experiments.speed.timing import Record, ratio, spread
-from logifold.data.load import load_data
-from logifold.deploy import compress
 from logifold.cli.config import RunSettings
 from logifold.cli.data_record import settings_with_data
+from logifold.data.load import load_data
+from logifold.deploy import compress
 from logifold.society.inference.bodies import shared_bodies
 from logifold.society.inference.chunk import Chunk
 from logifold.society.inference.loading import Networks

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from experiments.speed.timing import Record, ratio, spread
-from logifold.data.images import ImageData
-from logifold.data.load import load_data
-from logifold.models import build_network
 from logifold.cli.config import RunSettings
 from logifold.cli.profiles import read_run
 from logifold.cli.trainers import make_trainer
+from logifold.data.images import ImageData
+from logifold.data.load import load_data
+from logifold.models import build_network
 from logifold.society.society import Society
 from logifold.training.chart import Chart
 from logifold.training.harvest.callback import Harvest

@@ -9,8 +9,8 @@ from types import ModuleType
 
 from logifold import __version__
 from logifold.cli import commands
-from logifold.errors import LogifoldError, suggestion
 from logifold.cli.settings import describe, separate
+from logifold.errors import LogifoldError, suggestion
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,9 +8,6 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import OmegaConf
 
-from logifold.data.images import ImageData
-from logifold.data.load import load_data
-from logifold.errors import LogifoldError
 from logifold.cli.charts import plan_charts, train_chart
 from logifold.cli.config import RunSettings
 from logifold.cli.data_record import remember_data
@@ -21,6 +18,9 @@ from logifold.cli.settings import literal
 from logifold.cli.sharing import Plan, Sharing, require_includable
 from logifold.cli.steps import check_steps, take_steps
 from logifold.cli.trainers import TrainerSettings, voting_trainer
+from logifold.data.images import ImageData
+from logifold.data.load import load_data
+from logifold.errors import LogifoldError
 from logifold.society.inference.loading import Build
 from logifold.society.membership import Committee
 from logifold.society.society import Society

@@ -9,17 +9,17 @@ import torch
 from lightning import seed_everything
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
-from logifold.data.images import ImageData
-from logifold.errors import LogifoldError
-from logifold.files import fingerprint
-from logifold.models import build_network, describe_network, prime_network
-from logifold.models.views import plan_views
 from logifold.cli.config import RunSettings
 from logifold.cli.finishing import console
 from logifold.cli.loggers import open_logger
 from logifold.cli.settings import read_settings
 from logifold.cli.sharing import Plan, Sharing, learning_arguments, mark_finished
 from logifold.cli.trainers import make_trainer
+from logifold.data.images import ImageData
+from logifold.errors import LogifoldError
+from logifold.files import fingerprint
+from logifold.models import build_network, describe_network, prime_network
+from logifold.models.views import plan_views
 from logifold.society.admission.keep import Keep
 from logifold.society.member import Lineage, check_name
 from logifold.society.society import Society

@@ -3,11 +3,11 @@
 from dataclasses import asdict, dataclass, field, fields, make_dataclass
 from typing import TYPE_CHECKING, Any
 
+from logifold.cli.trainers import TrainerSettings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
 from logifold.evolution.registry import Setting, all_operations
 from logifold.limits import MAX_FOLDS
-from logifold.cli.trainers import TrainerSettings
 from logifold.training.recipe import Recipe
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
+from logifold.cli.settings import literal, read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
-from logifold.cli.settings import literal, read_settings
 from logifold.society.society import Society
 
 T = TypeVar("T")

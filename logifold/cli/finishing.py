@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from rich.console import Console
 
+from logifold.cli.vote_settings import VoteSettings
 from logifold.pools import Pool
 from logifold.report.evaluation import Evaluation, Panel, fit_rivals
 from logifold.report.output_folder import fill_folder, require_free
 from logifold.report.results import REPORT_FILES, result_files
 from logifold.report.terminal import print_evaluation
-from logifold.cli.vote_settings import VoteSettings
 from logifold.voting.rules import make_rule
 
 

@@ -15,8 +15,8 @@ from logifold.cli.named_models import imported, running
 from logifold.data.arrays import _layout
 from logifold.data.pixels import _opened, conform, find_images, natural_shape, read_images
 from logifold.errors import LogifoldError
-from logifold.pools.files import File
 from logifold.pools.arrays import read_array
+from logifold.pools.files import File
 
 
 class Inputs:

@@ -11,8 +11,8 @@ from dataclasses import asdict
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from logifold.errors import LogifoldError
 from logifold.cli.trainers import TrainerSettings
+from logifold.errors import LogifoldError
 
 
 def group_name(settings: TrainerSettings) -> str:

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 
-from logifold.errors import LogifoldError, listing
 from logifold.cli.settings import config_path, read_config, read_settings
+from logifold.errors import LogifoldError, listing
 
 T = TypeVar("T")
 

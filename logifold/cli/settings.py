@@ -14,9 +14,9 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from logifold.cli.mistakes import check_yaml, misfits
 from logifold.errors import LogifoldError, listing, suggestion
 from logifold.limits import MAX_MANIFEST_BYTES
-from logifold.cli.mistakes import check_yaml, misfits
 
 T = TypeVar("T")
 

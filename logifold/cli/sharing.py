@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from logifold.cli.config import RunSettings, TrainingData
+from logifold.cli.trainers import make_trainer, trainer_arguments
 from logifold.data.images import ImageData, Images
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.engine.training import Training
 from logifold.files import fingerprint, tensor_digest
-from logifold.cli.config import RunSettings, TrainingData
-from logifold.cli.trainers import make_trainer, trainer_arguments
 from logifold.society.admission.epochs import claim_label, offer
 from logifold.society.admission.joining import Answers, enrol
 from logifold.society.admission.keep import Keep

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from logifold.data.images import ImageData
-from logifold.errors import LogifoldError, listing, suggestion
-from logifold.evolution.engine.training import Training
-from logifold.evolution.registry import all_operations
-from logifold.files import fingerprint
 from logifold.cli.charts import check_class_names
 from logifold.cli.config import RunSettings, Step
 from logifold.cli.loggers import open_logger
 from logifold.cli.settings import read_settings
 from logifold.cli.sharing import Sharing, mark_finished
 from logifold.cli.trainers import TrainerSettings, make_trainer, trainer_arguments
+from logifold.data.images import ImageData
+from logifold.errors import LogifoldError, listing, suggestion
+from logifold.evolution.engine.training import Training
+from logifold.evolution.registry import all_operations
+from logifold.files import fingerprint
 from logifold.society.member import Member, check_name
 from logifold.society.society import Society
 from logifold.training.recipe import Recipe

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from logifold.errors import LogifoldError, suggestion
 from logifold.cli.vote_settings import VoteSettings
+from logifold.errors import LogifoldError, suggestion
 from logifold.training.recipe import best_precision
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from itertools import takewhile
 
 from logifold.errors import listing
-from logifold.pools.files import File
 from logifold.pools.cells import counts_from, words
+from logifold.pools.files import File
 
 #: Per output, the names of its classes as text.
 TextTargets = Sequence[Sequence[str]]

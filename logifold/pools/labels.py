@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from logifold.errors import listing
-from logifold.pools.files import File
 from logifold.pools.arrays import as_text, read_array
 from logifold.pools.cells import LABEL_NAMES, TRUTH_VALUES, counts_from, is_named, is_number, mostly
 from logifold.pools.choosing import is_measured
 from logifold.pools.columns import match_columns
+from logifold.pools.files import File
+from logifold.pools.rows import Rows
 from logifold.pools.table_files import read_table
 from logifold.pools.tables import Table
-from logifold.pools.rows import Rows
 from logifold.voting.targets import ClassName, check_classes
 
 # A leading zero marks a name, such as 010, and never a position.

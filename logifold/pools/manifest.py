@@ -10,8 +10,8 @@ from typing import Any
 
 from logifold.errors import LogifoldError
 from logifold.limits import MAX_CHARTS, MAX_FOLDS, MAX_MANIFEST_BYTES, MAX_NAME_LENGTH
-from logifold.pools.files import File
 from logifold.plain_yaml import Bare, parse
+from logifold.pools.files import File
 from logifold.voting.outputs import check_kind
 from logifold.voting.targets import Atlas, ClassName, Targets, check_classes, resolve_targets
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logifold.pools.files import File
 from logifold.pools.arrays import read_array
+from logifold.pools.files import File
 from logifold.pools.outputs import array_logits
 from logifold.voting.outputs import CHUNK_VALUES
 

@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from logifold.errors import listing
-from logifold.pools.files import File
 from logifold.pools.arrays import read_array
 from logifold.pools.cells import (
     counts_from,
@@ -20,9 +19,10 @@ from logifold.pools.cells import (
 )
 from logifold.pools.choosing import bystanders, class_columns, keyed_columns, refuse_labels_as_logits
 from logifold.pools.columns import TextTargets, match_columns, stands_for_first
+from logifold.pools.files import File
+from logifold.pools.rows import Rows
 from logifold.pools.table_files import read_table
 from logifold.pools.tables import DECIMAL_COMMAS, Table
-from logifold.pools.rows import Rows
 from logifold.voting.outputs import to_logits
 from logifold.voting.targets import ClassName
 

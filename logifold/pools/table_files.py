@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from logifold.pools.files import File
 from logifold.pools.cells import is_between_integers, is_fraction, is_number, mostly
+from logifold.pools.files import File
 from logifold.pools.tables import COMMA_SEPARATORS, DECIMAL_COMMAS, HEAD_ROWS, Table, frame_table
 from logifold.pools.totals import without_totals
 

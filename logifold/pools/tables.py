@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from logifold.errors import listing
-from logifold.pools.files import File
 from logifold.pools.arrays import as_text
 from logifold.pools.cells import (
     FOLD_NAMES,
@@ -22,6 +21,7 @@ from logifold.pools.cells import (
     is_number,
     mostly,
 )
+from logifold.pools.files import File
 from logifold.pools.rows import Rows, identified_rows
 
 #: The rows that are looked at to tell what each column is.

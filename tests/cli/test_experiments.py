@@ -9,8 +9,8 @@ from experiments.paper.table import tables
 from experiments.speed.__main__ import main as benchmark
 from logifold import Society
 from logifold.cli import main
-from logifold.cli.commands.run import Settings
 from logifold.cli.building import Run
+from logifold.cli.commands.run import Settings
 from logifold.cli.profiles import read_run
 from logifold.cli.settings import read_settings
 

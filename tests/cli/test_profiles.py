@@ -4,10 +4,9 @@ from pathlib import Path
 import pytest
 
 from experiments.paper.figures import PAPER
-from logifold.cli import main
-from logifold.cli.commands.run import Settings
-from logifold.cli import profiles
+from logifold.cli import main, profiles
 from logifold.cli.building import Run
+from logifold.cli.commands.run import Settings
 from logifold.cli.profiles import read_run
 from logifold.cli.settings import read_config, shipped_configs
 

@@ -7,10 +7,10 @@ import pytest
 from logifold import Harvest, Society, __version__
 from logifold.cli import main
 from logifold.cli.commands.run import Settings
-from logifold.data.load import load_data
-from logifold.data.settings import DataSettings
 from logifold.cli.settings import read_config, read_settings
 from logifold.cli.vote_settings import VoteSettings
+from logifold.data.load import load_data
+from logifold.data.settings import DataSettings
 from tests.helpers import python
 
 QUICK = ["trainer.max_epochs=2", "data.max_train=300", "trainer.enable_progress_bar=false"]

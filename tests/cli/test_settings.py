@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from logifold import LogifoldError
 from logifold.cli.commands.run import Settings
-from logifold.data.settings import DataSettings
 from logifold.cli.profiles import read_run
 from logifold.cli.settings import literal, read_settings
+from logifold.data.settings import DataSettings
 from tests.helpers import ROOT, python
 from tests.lowest import requirements
 

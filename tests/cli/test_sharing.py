@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from logifold import Society
-from logifold.cli.commands.run import Settings
-from logifold.errors import LogifoldError
 from logifold.cli.building import Run
+from logifold.cli.commands.run import Settings
 from logifold.cli.profiles import read_run
+from logifold.errors import LogifoldError
 from logifold.society.storage.tensors import contents
-from tests.helpers import python
 from tests.cli.helpers import CLASSES, write_stand_ins
+from tests.helpers import python
 
 ALONE = f"""
 share: true

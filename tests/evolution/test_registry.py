@@ -3,8 +3,8 @@
 import pytest
 
 from logifold import LogifoldError, Society
-from logifold.evolution.registry import all_operations, register
 from logifold.cli.building import run_config
+from logifold.evolution.registry import all_operations, register
 from tests.evolution.test_commands import CONFIG
 from tests.helpers import python
 

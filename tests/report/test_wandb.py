@@ -19,10 +19,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from logifold import Harvest, LogifoldError, LogifoldModule, Society
 from logifold.cli import main
 from logifold.cli.commands.run import Settings
-from logifold.report.gauge import Gauge
 from logifold.cli.loggers import group_name, open_logger
 from logifold.cli.settings import read_config, read_settings
 from logifold.cli.trainers import TrainerSettings
+from logifold.report.gauge import Gauge
 from logifold.training.wandb.artifacts import log_society, open_society
 from logifold.training.wandb.dashboards import _Inputs
 from logifold.training.wandb.workspace import make_workspace

@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from logifold import Chart, LogifoldError
+from logifold.cli.trainers import make_trainer
 from logifold.data.images import ImageData, Images
 from logifold.models import build_network
-from logifold.cli.trainers import make_trainer
 from logifold.training.optimizers import orthogonalize
 from logifold.training.recipe import OPTIMIZERS, SCHEDULES, Recipe, best_precision, configure, rate_factor
 

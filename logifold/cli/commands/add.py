@@ -18,9 +18,9 @@ from typing import Any
 
 import logifold
 from logifold.cli.named_models import LIBRARY, input_shape, is_named, named_network, running
+from logifold.cli.settings import read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
-from logifold.cli.settings import read_settings
 
 ARGUMENTS = ("SOCIETY", "NAME", "SOURCE")
 
@@ -133,10 +133,9 @@ def _add_outputs(
 def _add_model(
     path: str, name: str, source: str, settings: Settings, overrides: list[str]
 ) -> tuple["logifold.Society", set[str]]:
-    from logifold.cli.data_record import remember_data
-    from logifold.cli.data_record import settings_with_data
     import torch
 
+    from logifold.cli.data_record import remember_data, settings_with_data
     from logifold.data.load import load_data
     from logifold.society.admission.adding import Addition
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import logifold
+from logifold.cli.settings import read_settings
 from logifold.errors import listing
 from logifold.evolution.operations.selection import undo_battle
 from logifold.evolution.registry import all_operations
-from logifold.cli.settings import read_settings
 
 ARGUMENTS = ("SOCIETY",)
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from logifold.errors import LogifoldError
 from logifold.cli.settings import read_settings
 from logifold.cli.vote_settings import VoteSettings
+from logifold.errors import LogifoldError
 
 if TYPE_CHECKING:
     from logifold.pools.manifest import Manifest
@@ -40,8 +40,7 @@ class Settings(VoteSettings):
 
 
 def main(*arguments: Any) -> None:
-    from logifold.cli.finishing import check_results
-    from logifold.cli.finishing import deliver_pool
+    from logifold.cli.finishing import check_results, deliver_pool
 
     *names, overrides = arguments
     settings = read_settings(Settings, overrides)
@@ -88,9 +87,9 @@ def _manifest(pairs: list[tuple[str, str]], settings: Settings) -> "Manifest":
 
 
 def _classes(typed: str | None, labels: list[Any]) -> Any:
+    from logifold.plain_yaml import parse
     from logifold.pools.labels import listed_classes
     from logifold.pools.manifest import parse_classes
-    from logifold.plain_yaml import parse
 
     if typed is not None:
         return parse_classes(parse(typed.encode()))

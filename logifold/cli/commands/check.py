@@ -8,9 +8,9 @@ from typing import Any
 
 import logifold
 from logifold.cli.named_models import imported, read_build, running
+from logifold.cli.settings import read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import DamageError, LogifoldError
-from logifold.cli.settings import read_settings
 
 ARGUMENTS = ("SOCIETY",)
 

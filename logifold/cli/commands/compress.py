@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import logifold
 from logifold.cli.named_models import read_build, running
-from logifold.data.settings import DataSettings
-from logifold.errors import LogifoldError
 from logifold.cli.settings import read_settings
 from logifold.cli.vote_settings import RuleSettings, check_folder
+from logifold.data.settings import DataSettings
+from logifold.errors import LogifoldError
 
 if TYPE_CHECKING:
     from logifold.deploy.compression import Compression
@@ -124,8 +124,9 @@ def sample(
 
 
 def _print(result: "Compression") -> None:
-    from logifold.cli.finishing import console
     from rich.table import Table
+
+    from logifold.cli.finishing import console
 
     title = f"Cascades of {result.n_members} members, on {result.n_rows:,} validation rows"
     table = Table("", "members", "ms per input", "speed-up", "expected loss", result.metric, title=title)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import logifold
 from logifold.cli.named_models import read_build
-from logifold.data.settings import DataSettings
 from logifold.cli.trainers import TrainerSettings
+from logifold.data.settings import DataSettings
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -20,15 +20,16 @@ class Settings(TrainerSettings):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.building import evaluate_society
-    from logifold.cli.data_record import settings_with_data
     from lightning.pytorch.utilities import rank_zero_only
 
+    from logifold.cli.building import evaluate_society
+    from logifold.cli.data_record import settings_with_data
+    from logifold.cli.finishing import check_results
     from logifold.data.load import load_data
 
     society = logifold.Society(path)
     settings = settings_with_data(Settings, society, overrides)
-    rank_zero_only(runs.check_results)(settings)
+    rank_zero_only(check_results)(settings)
     members = society.members
     build = read_build(
         settings.build, society, [members[name] for name in society.select(settings.committee)]

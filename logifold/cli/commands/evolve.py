@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import logifold
-from logifold.data.settings import DataSettings
 from logifold.cli.config import GrowingSettings, Step
+from logifold.data.settings import DataSettings
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -27,9 +27,8 @@ class Settings(GrowingSettings):
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.steps import check_step
     from logifold.cli.data_record import settings_with_data
-    from logifold.cli.steps import train_step
+    from logifold.cli.steps import check_step, train_step
     from logifold.data.load import load_data
 
     society = logifold.Society(path)

@@ -44,6 +44,4 @@ def main(path: str, overrides: list[str]) -> None:
     options = {key: getattr(settings, key) for key in ("committee", "format", "accuracy", "device")}
     with running("A network", "Check that the inputs are like those it was trained on."):
         export(society, inputs, settings.out, build=build, rule=settings.make_rule(), **options)
-    console().print(
-        f"The committee is in {settings.out}. Its runner.py says how to call it.", soft_wrap=True
-    )
+    console().print(f"The committee is in {settings.out}. Its runner.py says how to call it.", soft_wrap=True)

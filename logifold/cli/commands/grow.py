@@ -6,11 +6,11 @@ one of these, each with its own settings:"""
 from dataclasses import dataclass, field, fields
 
 import logifold
+from logifold.cli.config import GrowingSettings, Options, Step
+from logifold.cli.settings import read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError, listing, suggestion
 from logifold.evolution.registry import all_operations
-from logifold.cli.config import GrowingSettings, Options, Step
-from logifold.cli.settings import read_settings
 
 ARGUMENTS = ("SOCIETY", "OPERATION")
 OPERATIONS = all_operations()
@@ -23,11 +23,8 @@ class Settings(Options, GrowingSettings):
 
 
 def main(path: str, operation: str, overrides: list[str]) -> None:
-    from logifold.cli.steps import check_step
-    from logifold.cli.steps import choose_step
-    from logifold.cli.data_record import remember_data
-    from logifold.cli.data_record import settings_with_data
-    from logifold.cli.steps import train_step
+    from logifold.cli.data_record import remember_data, settings_with_data
+    from logifold.cli.steps import check_step, choose_step, train_step
 
     if operation not in (names := [*OPERATIONS, "extend"]):
         raise LogifoldError(f"There is no operation {operation!r}. {suggestion(operation, names)}")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import logifold
 from logifold.cli.commands.add import Settings as WithData
 from logifold.cli.named_models import input_shape, read_build, running
-from logifold.errors import LogifoldError
 from logifold.cli.settings import read_settings
 from logifold.cli.trainers import TrainerSettings, voting_trainer
+from logifold.errors import LogifoldError
 
 if TYPE_CHECKING:
     from logifold.society.member import Member
@@ -48,7 +48,7 @@ class Settings(TrainerSettings):
 
 
 def main(path: str, *rest: Any) -> None:
-    from logifold.cli.finishing import console
+    from logifold.cli.finishing import check_results, console
 
     *paths, overrides = rest
     settings = read_settings(Settings, overrides)
@@ -64,7 +64,7 @@ def main(path: str, *rest: Any) -> None:
     from logifold.training.ranks import on_rank_zero
 
     society = logifold.Society(path)
-    rank_zero_only(runs.check_results)(settings, ["report.json"])
+    rank_zero_only(check_results)(settings, ["report.json"])
     members = society.members
     voters = [
         members[name] for name in society.select(settings.committee) if members[name].weights is not None

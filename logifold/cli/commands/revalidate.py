@@ -8,9 +8,9 @@ from typing import Any
 
 import logifold
 from logifold.cli.named_models import imported, read_build, running
+from logifold.cli.settings import read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
-from logifold.cli.settings import read_settings
 
 ARGUMENTS = ("SOCIETY",)
 
@@ -41,9 +41,7 @@ def main(path: str, overrides: list[str]) -> None:
     society = logifold.Society(path)
     has_data = any(item.startswith(("data=", "data.name=", "data.parts=")) for item in overrides)
     settings = (
-        settings_with_data(Settings, society, overrides)
-        if has_data
-        else read_settings(Settings, overrides)
+        settings_with_data(Settings, society, overrides) if has_data else read_settings(Settings, overrides)
     )
     check_accuracy(settings.accuracy)
     if [has_data, settings.val is not None, settings.labels is not None, settings.undo].count(True) != 1:

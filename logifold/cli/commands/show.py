@@ -19,9 +19,9 @@ class Settings:
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.finishing import console
     from rich.table import Table
 
+    from logifold.cli.finishing import console
     from logifold.evolution.timeline import story
 
     society, screen = logifold.Society(path), console()

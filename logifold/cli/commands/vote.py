@@ -7,8 +7,7 @@ ARGUMENTS = ("POOL.yaml",)
 
 
 def main(manifest: str, overrides: list[str]) -> None:
-    from logifold.cli.finishing import check_results
-    from logifold.cli.finishing import deliver_pool
+    from logifold.cli.finishing import check_results, deliver_pool
 
     settings = read_settings(Settings, overrides)
     check_results(settings)

@@ -5,8 +5,8 @@ FILE ends in .safetensors, .pt or .pth. A file of that name with other contents 
 from dataclasses import dataclass
 
 import logifold
-from logifold.errors import LogifoldError
 from logifold.cli.settings import read_settings
+from logifold.errors import LogifoldError
 
 ARGUMENTS = ("SOCIETY", "FILE")
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from logifold.errors import LogifoldError
 from logifold.pools import order_by_id, read_labels
-from logifold.pools.files import File
 from logifold.pools.arrays import read_array
 from logifold.pools.cells import counts_from
+from logifold.pools.files import File
 from logifold.pools.outputs import file_logits
 from logifold.society.admission.joining import Answers
 from logifold.society.member import Member
