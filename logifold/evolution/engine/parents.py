@@ -14,9 +14,9 @@ from logifold.society.inference.running import Transform
 from logifold.society.member import Member
 from logifold.society.society import Society
 from logifold.training.recipe import Recipe
-from logifold.voting.baselines import overall_score
 from logifold.voting.deciding.goal import Goal
 from logifold.voting.deciding.metrics import check_metric
+from logifold.voting.ranking import rank
 
 
 def choose_parent(society: Society, name: str | None, training: Training) -> Member:
@@ -31,8 +31,7 @@ def choose_parent(society: Society, name: str | None, training: Training) -> Mem
         )
     # A view has its parent's weights, and a child of it would see all its inputs changed.
     able = [name for name in able if members[name].lineage.operation != "view"] or able
-    evidence, goal = society.evidence(able).sound().for_choosing(), Goal(check_metric(training.metric))
-    ranked = sorted(evidence.atlas.charts, key=lambda name: overall_score(evidence, name, goal))[::-1]
+    ranked = rank(society.evidence(able).sound(), "loss", Goal(check_metric(training.metric)))
     return members[Networks(society, training.build).runnable(ranked or able, most=1)[0]]
 
 

@@ -22,10 +22,10 @@ from logifold.files import fingerprint, now
 from logifold.society.inference.loading import Networks
 from logifold.society.member import Member, check_name
 from logifold.society.society import Society
-from logifold.voting.baselines import overall_score
 from logifold.voting.deciding.goal import Goal
 from logifold.voting.deciding.metrics import check_metric
 from logifold.voting.evidence import Evidence
+from logifold.voting.ranking import rank
 
 #: What answering a row costs, as a share of training on one. A network that mirrors answers twice.
 _ANSWERING = 0.35
@@ -101,9 +101,9 @@ class _Evolution:
 
     def _parents(self, leader: Member, evidence: Evidence) -> list[Member]:
         """The leader, and then the best active member with weights of each other training."""
-        members, goal = self.society.members, Goal(check_metric(self.training.metric))
+        members = self.society.members
         best: dict[str, Member] = {}
-        ranked = sorted(evidence.atlas.charts, key=lambda name: -overall_score(evidence, name, goal))
+        ranked = rank(evidence, "loss", Goal(check_metric(self.training.metric)))
         for member in (leader, *(members[name] for name in ranked)):
             run = member.run_id or member.name
             if run not in best and (member is leader or self._can_be_parent(member)):
