@@ -1,0 +1,47 @@
+"""Write a vote as a folder that runs without Lightning or logifold.
+
+The folder holds a graph for each network, committee.json, and runner.py, which routes the inputs."""
+
+from dataclasses import dataclass
+
+import logifold
+from logifold.cli.commands.compress import Sampling, read_sampling, sample
+from logifold.cli.named_models import running
+from logifold.cli.vote_settings import check_folder
+
+ARGUMENTS = ("SOCIETY",)
+
+
+@dataclass
+class Settings(Sampling):
+    #: The name given to compress, another committee or a run, or null for all the active members.
+    #: Left empty it is fast, unless the members have changed since that was compressed.
+    committee: str | None = ""
+    #: Where the export runs unless it is told otherwise, such as cuda:0.
+    device: str = "cpu"
+    #: torch or onnx.
+    format: str = "torch"
+    #: The folder to write.
+    out: str = "exported"
+
+    def __post_init__(self) -> None:
+        from logifold.deploy.exporting import check_format
+
+        super().__post_init__()
+        check_format(self.format)
+        check_folder(self.out)
+
+
+def main(path: str, overrides: list[str]) -> None:
+    from logifold.cli.finishing import console
+    from logifold.deploy.exporting import check_export_folder, export, resolve_committee
+
+    society = logifold.Society(path)
+    settings = read_sampling(Settings, society, overrides)
+    committee = resolve_committee(society, settings.committee)
+    check_export_folder(settings.out)
+    inputs, build = sample(settings, society, committee)
+    options = {key: getattr(settings, key) for key in ("committee", "format", "accuracy", "device")}
+    with running("A network", "Check that the inputs are like those it was trained on."):
+        export(society, inputs, settings.out, build=build, rule=settings.make_rule(), **options)
+    console().print(f"The committee is in {settings.out}. Its runner.py says how to call it.", soft_wrap=True)

@@ -1,0 +1,48 @@
+"""Write a member's weights as a plain state dict, which your own class loads with no logifold.
+
+FILE ends in .safetensors, .pt or .pth. A file of that name with other contents is never replaced."""
+
+from dataclasses import dataclass
+
+import logifold
+from logifold.cli.settings import read_settings
+from logifold.errors import LogifoldError
+
+ARGUMENTS = ("SOCIETY", "FILE")
+
+
+@dataclass
+class Settings:
+    #: A member, or a run or committee whose best single network is meant. By default the best of all.
+    member: str | None = None
+    #: Which fold's model, for a member that is the mean of several.
+    fold: int | None = None
+
+
+def main(path: str, file: str, overrides: list[str]) -> None:
+    from logifold.files import local_path
+
+    settings = read_settings(Settings, overrides)
+    target = local_path(file, "FILE")
+    if target.suffix not in (".safetensors", ".pt", ".pth"):
+        raise LogifoldError(f"{file} must end in .safetensors, .pt or .pth.")
+
+    import io
+
+    import torch
+    from safetensors.torch import save
+
+    from logifold.report.output_folder import write_new_file
+
+    society = logifold.Society(path)
+    member = society.best_network(settings.member)
+    weights = society.state_dict(member.name, settings.fold)
+    content = io.BytesIO()
+    if target.suffix == ".safetensors":
+        content.write(save(weights))
+    else:
+        torch.save(weights, content)
+    write_new_file(target, content.getvalue())
+    print(f"{file} holds the weights of {member.name!r}.")
+    if member.steps or member.merge:
+        print("That member also changes its inputs or merges its outputs, which weights alone do not.")
