@@ -16,9 +16,9 @@ from experiments.recording import print_table, record
 from logifold import Evidence, Glued
 from logifold.pools import Pool, read_pool
 from logifold.voting.baselines import average, class_probabilities
-from logifold.voting.deciding.metrics import score
+from logifold.voting.certificate import certify_classes
+from logifold.voting.metrics import score
 from logifold.voting.outputs import take_rows
-from logifold.voting.promise.certificate import certify_classes
 from logifold.voting.targets import Atlas
 from logifold.voting.wrong_labels import Suspects
 

@@ -18,7 +18,7 @@ from logifold.models import build_network
 from logifold.report.evaluation import Evaluation
 from logifold.report.panel import Panel
 from logifold.training.recipe import Recipe
-from logifold.voting.order.rule import Order
+from logifold.voting.order import Order
 from tests.deploy.helpers import HALVES, THIN, all_outputs, images, pool, society_with_networks
 from tests.devices import OtherDevice, on
 from tests.helpers import CLASSES, blobs, chart, loader, network, trainer

@@ -19,11 +19,11 @@ from experiments.shift import withholding
 from experiments.shift.societies import outputs_of
 from logifold import Evidence, Glued
 from logifold.voting.baselines import average, best_chart
+from logifold.voting.estimate import estimate_accuracy
+from logifold.voting.monitor import Monitor
 from logifold.voting.outputs import take_rows
 from logifold.voting.scores import binary_auroc
-from logifold.voting.shift.alarm import Reference
-from logifold.voting.shift.estimate import estimate_accuracy
-from logifold.voting.shift.monitor import Monitor
+from logifold.voting.shift import Reference
 
 ROWS = 500
 DRAWS = 200

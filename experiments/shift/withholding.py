@@ -13,7 +13,7 @@ from experiments.shift.societies import Answered, outputs_of, ten_classes
 from logifold import Evidence, Glued, Vote
 from logifold.pools import read_pool
 from logifold.voting.outputs import take_rows
-from logifold.voting.shift.alarm import Reference
+from logifold.voting.shift import Reference
 from logifold.voting.targets import Atlas
 
 ROWS = 1000

@@ -11,7 +11,7 @@ import torch
 from experiments.speed.timing import Record, in_turns, ratio
 from logifold import Glued
 from logifold.pools import Pool, read_pool
-from logifold.voting.shift.alarm import Reference
+from logifold.voting.shift import Reference
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -52,7 +52,7 @@ class RuleSettings:
 
     def make_rule(self) -> "Rule":
         """The rule, not yet fitted."""
-        from logifold.voting.promise.rule import CertifiedRule
+        from logifold.voting.certified import CertifiedRule
         from logifold.voting.rules import make_rule
 
         rule, goal = make_rule(self.rule), self.goal()

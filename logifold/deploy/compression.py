@@ -25,13 +25,13 @@ from logifold.voting.cascade.search import search
 from logifold.voting.cascade.stage import Stage
 from logifold.voting.cascade.trials import Cost, Option
 from logifold.voting.cross_fitting import cross_fitted
-from logifold.voting.deciding.operating_point import OperatingPoint, find_operating_point
-from logifold.voting.deciding.tuning import fit_decision
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import plain_glued
+from logifold.voting.operating_point import OperatingPoint, find_operating_point
 from logifold.voting.outputs import take_rows
 from logifold.voting.rule import Rule
 from logifold.voting.rules import DEFAULT_RULE, make_rule
+from logifold.voting.tuning import fit_decision
 
 DEFAULT_LOSS = 0.001
 #: The rows that the search takes, at least and at most. Between these, as many as hold `SEARCH_VALUES`.

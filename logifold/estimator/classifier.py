@@ -20,11 +20,10 @@ from logifold.society.member import check_name
 from logifold.society.rows.estimator_traces import was_fitted_on
 from logifold.voting.evidence import Evidence, mark_groups
 from logifold.voting.outputs import to_logits
-from logifold.voting.promise.row_checks import require_home_rows, warn_if_chance, warn_of_rows
+from logifold.voting.row_checks import require_home_rows, warn_if_chance, warn_of_rows
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
-from logifold.voting.shift.alarm import Reference
-from logifold.voting.shift.danger import withholds
+from logifold.voting.shift import Reference, withholds
 from logifold.voting.targets import Atlas, check_classes, resolve_targets
 from logifold.voting.vote import Vote
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from logifold.errors import LogifoldError
 from logifold.society.folds.splitting import from_splitter, numbered, require_whole_groups
 from logifold.society.rows.estimator_traces import input_keys
-from logifold.voting.promise.copies import FEWEST, first_alike, has_many_copies
-from logifold.voting.promise.row_checks import warn_of_copies
+from logifold.voting.copies import FEWEST, first_alike, has_many_copies
+from logifold.voting.row_checks import warn_of_copies
 
 FOLDS = 5
 

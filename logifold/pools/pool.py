@@ -16,7 +16,7 @@ from logifold.pools.outputs import file_logits
 from logifold.pools.rows import Rows, align, require_order_of_labels, stacked
 from logifold.voting.evidence import Evidence, mark_groups
 from logifold.voting.outputs import LazyLogits, Logits, require_same_kind
-from logifold.voting.promise.row_checks import (
+from logifold.voting.row_checks import (
     require_home_rows,
     warn_if_chance,
     warn_if_probabilities,

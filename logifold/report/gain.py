@@ -6,9 +6,9 @@ from logifold.report.words import count, percent
 from logifold.society.derived.ranking import ranked
 from logifold.society.society import Society
 from logifold.voting.baselines import class_probabilities
-from logifold.voting.deciding.goal import Goal
-from logifold.voting.deciding.metrics import Metric, chart_score, metric_name, score
 from logifold.voting.glued.rule import Glued
+from logifold.voting.goal import Goal
+from logifold.voting.metrics import Metric, chart_score, metric_name, score
 from logifold.voting.scores import paired_metric_interval
 
 #: With a longer run, its best epochs stand in for it.

@@ -13,16 +13,15 @@ from logifold.errors import LogifoldError
 from logifold.report.panel import Observations, Panel
 from logifold.society.society import Society
 from logifold.voting.baselines import class_probabilities
-from logifold.voting.deciding.metrics import METRICS, class_scores, from_tallies, tallies
+from logifold.voting.certificate import disproves
+from logifold.voting.copies import TOLERATED, shared_rows
 from logifold.voting.domains import LEVELS
+from logifold.voting.estimate import Estimate, estimate_accuracy
 from logifold.voting.evidence import Evidence
+from logifold.voting.metrics import METRICS, class_scores, from_tallies, tallies
 from logifold.voting.outputs import CHUNK_VALUES
-from logifold.voting.promise.certificate import disproves
-from logifold.voting.promise.copies import TOLERATED, shared_rows
 from logifold.voting.scores import binary_auroc, log_loss
-from logifold.voting.shift.alarm import Reference, Shift
-from logifold.voting.shift.danger import withholds
-from logifold.voting.shift.estimate import Estimate, estimate_accuracy
+from logifold.voting.shift import Reference, Shift, withholds
 from logifold.voting.vote import Vote
 from logifold.voting.wrong_labels import Suspects
 

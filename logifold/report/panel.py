@@ -11,11 +11,11 @@ from torch import Tensor
 
 from logifold.errors import LogifoldError
 from logifold.voting.baselines import average, baseline_predictions, class_probabilities, overall_score
+from logifold.voting.copies import row_keys
 from logifold.voting.cross_fitting import held_out
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import Glued
 from logifold.voting.outputs import LOG_ZERO, Logits, chunks, count_rows
-from logifold.voting.promise.copies import row_keys
 from logifold.voting.rule import RIVALS, Rule
 from logifold.voting.rules import make_rule
 from logifold.voting.targets import Atlas, resolve_targets

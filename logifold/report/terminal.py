@@ -9,8 +9,8 @@ from rich.text import Text
 from logifold.report.evaluation import Evaluation
 from logifold.report.views.comparison import verdict
 from logifold.report.words import method_name, metric_words, mix_words, percent
-from logifold.voting.deciding.goal import Goal
-from logifold.voting.deciding.metrics import METRICS
+from logifold.voting.goal import Goal
+from logifold.voting.metrics import METRICS
 
 #: With more charts than this, the best are listed.
 MOST_CHARTS = 40

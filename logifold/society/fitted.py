@@ -15,7 +15,7 @@ from logifold.errors import LogifoldError, listing
 from logifold.files import fingerprint, tensor_digest
 from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.membership import Committee, Membership
-from logifold.voting.promise.row_checks import warn_of_rows
+from logifold.voting.row_checks import warn_of_rows
 from logifold.voting.rule import Rule, is_built_in
 
 SAVED_FITS = 16

@@ -28,11 +28,10 @@ from logifold.society.membership import Committee, Membership
 from logifold.society.storage.damage import find_damage
 from logifold.society.summary import summary_html
 from logifold.voting.evidence import CALIBRATION_SHARE, mark_calibration
+from logifold.voting.monitor import Monitor
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
-from logifold.voting.shift.alarm import FALSE_ALARMS, FEWEST_ROWS, Reference
-from logifold.voting.shift.danger import withholds
-from logifold.voting.shift.monitor import Monitor
+from logifold.voting.shift import FALSE_ALARMS, FEWEST_ROWS, Reference, withholds
 from logifold.voting.targets import ClassName, NamedTargets, check_classes
 from logifold.voting.vote import Reasons, Vote
 from logifold.voting.wrong_labels import Suspects

@@ -18,8 +18,8 @@ from logifold.society.membership import Validation
 from logifold.society.rows.loaders import own_classes, sample_ids
 from logifold.society.rows.sampling import content_key, same_random_state
 from logifold.society.society import Society
+from logifold.voting.copies import FEWEST, first_alike, has_many_copies
 from logifold.voting.evidence import mark_groups
-from logifold.voting.promise.copies import FEWEST, first_alike, has_many_copies
 from logifold.voting.targets import ClassName
 
 

@@ -40,11 +40,10 @@ from logifold.training.passes import (
 from logifold.training.ranks import from_every_rank, has_passing_ranks, on_rank_zero
 from logifold.training.transport import Mailbox, reach_society
 from logifold.training.wandb.dashboards import log_views
+from logifold.voting.estimate import Estimate, estimate_accuracy
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
-from logifold.voting.shift.alarm import Reference, Shift
-from logifold.voting.shift.danger import withholds
-from logifold.voting.shift.estimate import Estimate, estimate_accuracy
+from logifold.voting.shift import Reference, Shift, withholds
 from logifold.voting.vote import Reasons, Vote
 
 #: Inputs wait until they take this much room, so that each member is loaded once for all of them.

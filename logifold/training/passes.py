@@ -15,7 +15,7 @@ from logifold.report.panel import Observations, Panel
 from logifold.society.member import Member
 from logifold.society.rows.loaders import first_of_each, planned_rows
 from logifold.training.ranks import each_loader, from_every_rank
-from logifold.voting.shift.alarm import Reference, Shift
+from logifold.voting.shift import Reference, Shift
 from logifold.voting.vote import Vote
 
 

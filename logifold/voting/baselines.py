@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from logifold.voting.deciding.goal import Goal
 from logifold.voting.evidence import Evidence
+from logifold.voting.goal import Goal
 from logifold.voting.outputs import Logits, chunks
 from logifold.voting.targets import Atlas, spread
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
+from logifold.voting.copies import find_originals, first_alike
 from logifold.voting.outputs import LazyLogits, Logits, take_rows
-from logifold.voting.promise.copies import find_originals, first_alike
 from logifold.voting.targets import Atlas, Targets, flat_target, owners
 
 CALIBRATION_SHARE = 0.5

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from logifold.voting.baselines import class_probabilities
-from logifold.voting.deciding.goal import Goal
-from logifold.voting.deciding.metrics import Metric, chart_score, check_metric, row_weights
 from logifold.voting.evidence import Evidence
+from logifold.voting.goal import Goal
+from logifold.voting.metrics import Metric, chart_score, check_metric, row_weights
 from logifold.voting.targets import ClassName, Targets, owners
 
 #: What charts are compared by.

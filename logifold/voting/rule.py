@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from logifold.errors import LogifoldError
-from logifold.voting.deciding.goal import Goal, check_on_shift
 from logifold.voting.evidence import Evidence
+from logifold.voting.goal import Goal, check_on_shift
 from logifold.voting.outputs import Logits, chunks
 from logifold.voting.targets import Atlas
 from logifold.voting.vote import Reasons, Vote

@@ -1,18 +1,16 @@
-"""Rules by name. Each folder beside this file is imported, so that the rule in it registers itself."""
+"""Rules by name."""
 
-import pkgutil
 from copy import deepcopy
-from importlib import import_module
 
-from logifold import voting
 from logifold.errors import LogifoldError, listing
+from logifold.voting.glued.rule import Glued
+from logifold.voting.order import Order
+from logifold.voting.refined.rule import Refined
 from logifold.voting.rule import RULES, Rule
 
-DEFAULT_RULE = "glued"
-
-for _folder in pkgutil.iter_modules(voting.__path__, "logifold.voting."):
-    if _folder.ispkg:
-        import_module(_folder.name)
+#: Defining a rule enters it in `RULES`.
+BUILT_IN = (Glued, Refined, Order)
+DEFAULT_RULE = Glued.name
 
 
 def make_rule(rule: str | Rule) -> Rule:

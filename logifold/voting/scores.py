@@ -7,7 +7,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from logifold.voting.deciding.goal import Goal
+from logifold.voting.goal import Goal
 from logifold.voting.targets import ClassName
 
 #: The least probability that `log_loss` counts, so that one exact zero does not make the mean infinite.

@@ -5,7 +5,7 @@ from torch.nn import functional
 from logifold import Society
 from logifold.evolution import battle, fine_charts, story, undo_battle
 from logifold.voting.domains import FuzzyDomain
-from logifold.voting.order.rule import Order
+from logifold.voting.order import Order
 from logifold.voting.targets import owners
 from tests.evolution.helpers import CLASSES
 

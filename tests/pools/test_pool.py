@@ -9,7 +9,7 @@ import torch
 from logifold.pools import output_cache, read_pool
 from logifold.voting.evidence import mark_calibration
 from logifold.voting.outputs import chunks
-from logifold.voting.promise.row_checks import warn_if_chance
+from logifold.voting.row_checks import warn_if_chance
 from tests.pools.helpers import FRAME, IDS, LABELS, LOGITS, NAMES, SHUFFLE, chart, pool, refusal, write_pool
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

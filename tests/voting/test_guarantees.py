@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from logifold.pools import read_pool
+from logifold.voting.certificate import certify
+from logifold.voting.conformal import conformal_cutoff, safe_targets, thick_targets
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import Glued
-from logifold.voting.promise.certificate import certify
-from logifold.voting.promise.conformal import conformal_cutoff, safe_targets, thick_targets
 from logifold.voting.targets import Atlas
 from tests.voting.glued_helpers import MIXED, simulate, split
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from logifold.voting.deciding.goal import Goal
 from logifold.voting.evidence import Evidence
+from logifold.voting.goal import Goal
 from logifold.voting.ranking import merits, rank
 from logifold.voting.targets import Atlas
 

@@ -32,8 +32,8 @@ from logifold.society.rows.premises import check_run
 from logifold.society.society import Society
 from logifold.training.ranks import on_rank_zero
 from logifold.training.recipe import Recipe
-from logifold.voting.deciding.metrics import chart_score, check_metric, metric_name
-from logifold.voting.promise.row_checks import require_home_rows
+from logifold.voting.metrics import chart_score, check_metric, metric_name
+from logifold.voting.row_checks import require_home_rows
 from logifold.voting.targets import owners, resolve_targets
 
 #: The folder in a society that holds the checkpoints of unfinished children.

@@ -14,8 +14,8 @@ from logifold.society.inference.running import Transform
 from logifold.society.member import Member
 from logifold.society.society import Society
 from logifold.training.recipe import Recipe
-from logifold.voting.deciding.goal import Goal
-from logifold.voting.deciding.metrics import check_metric
+from logifold.voting.goal import Goal
+from logifold.voting.metrics import check_metric
 from logifold.voting.ranking import rank
 
 

@@ -26,8 +26,8 @@ from logifold.society.rows.loaders import (
 from logifold.society.society import Society
 from logifold.training.ranks import each_loader, has_passing_ranks, on_rank_zero
 from logifold.training.recipe import Recipe
-from logifold.voting.deciding.metrics import Metric, check_metric
 from logifold.voting.labels import LabelReader, as_column
+from logifold.voting.metrics import Metric, check_metric
 from logifold.voting.targets import ClassName
 
 T = TypeVar("T")

@@ -22,9 +22,9 @@ from logifold.files import fingerprint, now
 from logifold.society.inference.loading import Networks
 from logifold.society.member import Member, check_name
 from logifold.society.society import Society
-from logifold.voting.deciding.goal import Goal
-from logifold.voting.deciding.metrics import check_metric
 from logifold.voting.evidence import Evidence
+from logifold.voting.goal import Goal
+from logifold.voting.metrics import check_metric
 from logifold.voting.ranking import rank
 
 #: What answering a row costs, as a share of training on one. A network that mirrors answers twice.

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from logifold.voting.cross_fitting import cross_fitted
-from logifold.voting.deciding.metrics import Metric, check_metric, row_weights
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import Glued
+from logifold.voting.metrics import Metric, check_metric, row_weights
 from logifold.voting.targets import flat_target
 
 FOLDS = 3

@@ -3,7 +3,7 @@
 from logifold.report.outcome import Outcome
 from logifold.report.views.view import Column, Row, Table, View
 from logifold.report.words import count, method_name, metric_words, percent, points
-from logifold.voting.deciding.metrics import METRICS
+from logifold.voting.metrics import METRICS
 from logifold.voting.scores import paired_metric_interval
 
 MOST_CLASSES = 200

@@ -14,8 +14,8 @@ from logifold.society.admission.joining import Answers, enrol
 from logifold.society.admission.keep import Keep
 from logifold.society.member import Member
 from logifold.society.membership import Membership
-from logifold.voting.deciding.metrics import Metric, chart_score
 from logifold.voting.evidence import mark_calibration
+from logifold.voting.metrics import Metric, chart_score
 from logifold.voting.targets import resolve_targets
 
 #: How many kept epochs are read again at each offer, in turn, so that a damaged one gives up its place.

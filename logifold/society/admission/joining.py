@@ -29,7 +29,7 @@ from logifold.society.rows.loaders import (
 )
 from logifold.voting.labels import as_column
 from logifold.voting.outputs import as_tensor
-from logifold.voting.promise.row_checks import require_home_rows, warn_if_chance, warn_if_probabilities
+from logifold.voting.row_checks import require_home_rows, warn_if_chance, warn_if_probabilities
 from logifold.voting.targets import resolve_targets
 
 

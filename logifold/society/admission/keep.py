@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from logifold.errors import LogifoldError
-from logifold.voting.deciding.metrics import Metric, check_metric
+from logifold.voting.metrics import Metric, check_metric
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from logifold.society.member import Member
 from logifold.society.membership import Membership
 from logifold.society.rows.premises import trained_on_rows
 from logifold.society.storage.validation import Validation
+from logifold.voting.copies import find_originals, first_alike
 from logifold.voting.evidence import mark_groups, representatives
-from logifold.voting.promise.copies import find_originals, first_alike
 from logifold.voting.targets import resolve_targets
 
 

@@ -11,7 +11,7 @@ from logifold.society.derived.bench import Bench, derive
 from logifold.society.derived.ranking import ranked, tempered_loss
 from logifold.society.member import Member
 from logifold.society.storage.tensors import contents
-from logifold.voting.deciding.metrics import Metric
+from logifold.voting.metrics import Metric
 
 WINDOWS = (4, 8)
 #: The soup starts from this many of the best epochs, and then tries so many more, one at a time.

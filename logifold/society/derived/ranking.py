@@ -9,7 +9,7 @@ from torch.nn import functional
 from logifold.errors import LogifoldError
 from logifold.society.member import Member
 from logifold.society.membership import Membership
-from logifold.voting.deciding.metrics import Metric, row_weights
+from logifold.voting.metrics import Metric, row_weights
 from logifold.voting.targets import owners, resolve_targets
 
 _SCALES = 2 ** (torch.arange(-8, 5) / 4)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from logifold.society.rows.sampling import content_key
-from logifold.voting.promise.copies import TOLERATED, shared_rows
+from logifold.voting.copies import TOLERATED, shared_rows
 
 
 def input_keys(inputs: Any) -> Tensor:

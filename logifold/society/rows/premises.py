@@ -14,7 +14,7 @@ from logifold.society.member import Member
 from logifold.society.membership import Membership
 from logifold.society.rows.sampling import Sample, content_key, share_among
 from logifold.society.storage.store import Store
-from logifold.voting.promise.copies import TOLERATED
+from logifold.voting.copies import TOLERATED
 
 
 def check_run(

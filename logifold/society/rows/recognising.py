@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logifold.voting.promise.copies import TOLERATED, shared_rows
+from logifold.voting.copies import TOLERATED, shared_rows
 
 #: How far apart two runs may put one row, as a share of the logits' spread: on one device, then on two.
 _ROUNDINGS = (2e-5, 1e-3, 2e-2)

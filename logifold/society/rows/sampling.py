@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from logifold.society.rows.loaders import sample_ids
+from logifold.voting.copies import TOLERATED, shared_rows
 from logifold.voting.evidence import own_order
-from logifold.voting.promise.copies import TOLERATED, shared_rows
 
 #: Reading a data set stops at either limit.
 MOST_ROWS, MOST_BYTES = 2048, 2**25

@@ -10,8 +10,8 @@ from torch import Tensor
 from logifold.errors import LogifoldError
 from logifold.files import fingerprint, tensor_digest
 from logifold.society.member import Member
+from logifold.voting.copies import find_originals
 from logifold.voting.evidence import mark_calibration
-from logifold.voting.promise.copies import find_originals
 from logifold.voting.targets import resolve_targets
 
 

@@ -50,9 +50,9 @@ from logifold.training.harvest.validating import (
     whole_loader,
 )
 from logifold.training.ranks import from_every_rank, from_rank_zero, on_rank_zero
-from logifold.voting.deciding.metrics import Metric
+from logifold.voting.metrics import Metric
 from logifold.voting.outputs import check_kind
-from logifold.voting.promise.row_checks import require_home_rows
+from logifold.voting.row_checks import require_home_rows
 from logifold.voting.targets import ClassName, NamedTargets, name_targets, resolve_targets
 
 #: Under Lightning's logger, so that whatever quiets a Trainer quiets this too.

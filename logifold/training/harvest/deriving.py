@@ -18,7 +18,7 @@ from logifold.society.inference.loading import Networks
 from logifold.society.member import Member
 from logifold.society.society import Society
 from logifold.training.harvest.validating import validating
-from logifold.voting.deciding.metrics import Metric
+from logifold.voting.metrics import Metric
 
 
 class Deriving:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from logifold.voting.cascade.stage import Stage, doubt, group_masses, read, revise, terms
-from logifold.voting.deciding.operating_point import OperatingPoint
+from logifold.voting.certified import CertifiedRule, Opinion
 from logifold.voting.domains import answers
 from logifold.voting.evidence import Evidence
+from logifold.voting.operating_point import OperatingPoint
 from logifold.voting.outputs import Logits, asker, count_rows, is_normalised
-from logifold.voting.promise.rule import CertifiedRule, Opinion
 from logifold.voting.rule import Ask
 from logifold.voting.targets import owners
 from logifold.voting.vote import Reasons, Vote

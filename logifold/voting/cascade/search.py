@@ -13,7 +13,7 @@ from itertools import chain, zip_longest
 from torch import Tensor
 
 from logifold.voting.cascade.trials import Cost, Option, State, Trials
-from logifold.voting.deciding.decision import Decision
+from logifold.voting.decision import Decision
 from logifold.voting.evidence import Evidence
 
 MAX_STAGES = 16

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from logifold.voting.cascade.stage import Stage, doubt, fit_weights, group_masses, read, revise, terms
-from logifold.voting.deciding.decision import Decision
+from logifold.voting.decision import Decision
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import take_last
 from logifold.voting.targets import flat_target, owners

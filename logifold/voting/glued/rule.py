@@ -8,6 +8,7 @@ from torch import Tensor
 
 from logifold.voting.baselines import average
 from logifold.voting.cascade import Cascade
+from logifold.voting.certified import CertifiedRule, Opinion
 from logifold.voting.cross_fitting import cross_fitted
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued import correction
@@ -16,8 +17,7 @@ from logifold.voting.glued.terms import LONG_ROW, Reading
 from logifold.voting.glued.trust import fit_trust
 from logifold.voting.glued.witnesses import Testimony, Witness, choose_witnesses, signals
 from logifold.voting.outputs import LazyLogits, Logits, count_rows, is_normalised
-from logifold.voting.promise.row_checks import scarce_classes
-from logifold.voting.promise.rule import CertifiedRule, Opinion
+from logifold.voting.row_checks import scarce_classes
 from logifold.voting.rule import Ask, Rule
 from logifold.voting.targets import Targets, owners
 from logifold.voting.vote import Reasons, Vote

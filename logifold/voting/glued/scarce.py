@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from logifold.voting.evidence import Evidence
-from logifold.voting.promise.row_checks import scarce_classes
+from logifold.voting.row_checks import scarce_classes
 from logifold.voting.targets import owners
 
 #: With fewer rows than this in all, classes are missing by chance and the prior holds the weights anyway.

@@ -10,7 +10,7 @@ from logifold.voting.evidence import Evidence
 from logifold.voting.glued.newton import Prior, fit_softmax
 from logifold.voting.glued.scarce import LEAST_ROWS
 from logifold.voting.glued.terms import TERMS, Reading, unit_scale
-from logifold.voting.promise.row_checks import scarce_classes
+from logifold.voting.row_checks import scarce_classes
 from logifold.voting.targets import Targets, owners, spread
 
 #: The prior's standard deviation for the weight of each of the `TERMS`.

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from logifold.errors import listing
-from logifold.voting.deciding.decision import Decision
-from logifold.voting.deciding.goal import Goal
-from logifold.voting.deciding.metrics import Metric
-from logifold.voting.deciding.operating_point import OperatingPoint, find_operating_point
-from logifold.voting.deciding.tuning import fit_decision
+from logifold.voting.certificate import Promise, certify, certify_classes, check_level
+from logifold.voting.conformal import class_sets, conformal_cutoff, safe_targets, thick_targets
+from logifold.voting.decision import Decision
 from logifold.voting.evidence import Evidence
+from logifold.voting.goal import Goal
+from logifold.voting.metrics import Metric
+from logifold.voting.operating_point import OperatingPoint, find_operating_point
 from logifold.voting.outputs import Logits
-from logifold.voting.promise.certificate import Promise, certify, certify_classes, check_level
-from logifold.voting.promise.conformal import class_sets, conformal_cutoff, safe_targets, thick_targets
-from logifold.voting.promise.row_checks import scarce_classes
+from logifold.voting.row_checks import scarce_classes
 from logifold.voting.rule import Rule
+from logifold.voting.tuning import fit_decision
 from logifold.voting.vote import Vote
 
 _BY_GROUP = " One row of each group was tested, so every group counts equally."

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from logifold.voting.deciding.decision import Decision, mix_of
-from logifold.voting.deciding.goal import Goal
-from logifold.voting.deciding.metrics import Metric, from_tallies, score, tallies
+from logifold.voting.decision import Decision, mix_of
+from logifold.voting.goal import Goal
+from logifold.voting.metrics import Metric, from_tallies, score, tallies
 from logifold.voting.targets import ClassName
 
 POWERS = torch.linspace(-0.25, 1.25, 31)

@@ -6,8 +6,8 @@ import torch
 from logifold import Glued, Refined
 from logifold.report.evaluation import Evaluation
 from logifold.report.panel import Panel
-from logifold.voting.shift.alarm import Reference
-from logifold.voting.shift.monitor import Monitor
+from logifold.voting.monitor import Monitor
+from logifold.voting.shift import Reference
 from tests.voting.mixes import EVEN, SKEWED, evidence, outputs
 
 KNOWN = evidence(2000, EVEN)

@@ -12,8 +12,8 @@ from logifold import Glued, LogifoldError, Society
 from logifold.report.evaluation import Evaluation
 from logifold.report.panel import Panel
 from logifold.voting import outputs as chunking
-from logifold.voting.deciding.metrics import score
-from logifold.voting.promise.certificate import certify_classes
+from logifold.voting.certificate import certify_classes
+from logifold.voting.metrics import score
 from tests.voting.mixes import EVEN, PETS, SKEWED, evidence, outputs
 
 KNOWN, (NEW, LABELS) = evidence(3000, SKEWED), outputs(20_000, SKEWED, 1)

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from logifold.voting.deciding.decision import Decision, mix_of
-from logifold.voting.shift.alarm import Reference, Shift
+from logifold.voting.decision import Decision, mix_of
+from logifold.voting.shift import Reference, Shift
 from logifold.voting.vote import Vote
 
 _ROUNDS = 30

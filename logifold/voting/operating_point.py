@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from logifold.errors import listing
-from logifold.voting.deciding.decision import Decision, mix_of
-from logifold.voting.deciding.metrics import from_tallies, tallies
+from logifold.voting.decision import Decision, mix_of
 from logifold.voting.evidence import Evidence
+from logifold.voting.metrics import from_tallies, tallies
 from logifold.voting.targets import ClassName
 
 #: A class is rare with less than this share of the mean class's rows.

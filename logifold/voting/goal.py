@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError, listing
-from logifold.voting.deciding.metrics import Metric, check_metric, metric_name, score
+from logifold.voting.metrics import Metric, check_metric, metric_name, score
 from logifold.voting.targets import ClassName
 
 #: A matrix of costs grows with the square of the classes.

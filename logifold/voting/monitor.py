@@ -6,11 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from logifold.errors import LogifoldError
+from logifold.voting.certificate import check_level
 from logifold.voting.evidence import Evidence
-from logifold.voting.promise.certificate import check_level
 from logifold.voting.rule import Rule
-from logifold.voting.shift.alarm import FALSE_ALARMS, FEWEST_ROWS, Reference, Shift
-from logifold.voting.shift.danger import withholds
+from logifold.voting.shift import FALSE_ALARMS, FEWEST_ROWS, Reference, Shift, withholds
 from logifold.voting.vote import Vote
 
 

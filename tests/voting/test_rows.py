@@ -19,7 +19,7 @@ from logifold.pools import read_pool
 from logifold.voting.baselines import average
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.outputs import to_logits
-from logifold.voting.promise.row_checks import warn_if_chance, warn_of_rows
+from logifold.voting.row_checks import warn_if_chance, warn_of_rows
 from tests.voting.glued_helpers import MIXED, simulate, split, with_chart
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:An accuracy of")

@@ -1,1 +1,0 @@
-"""From calibrated probabilities to answers, by the user's metric, costs and mix of classes."""

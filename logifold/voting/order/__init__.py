@@ -1,3 +1,0 @@
-"""The vote by order."""
-
-from logifold.voting.order.rule import Order as Order

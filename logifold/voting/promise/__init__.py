@@ -1,1 +1,0 @@
-"""What every rule's promise rests on: the certificate, conformal sets, and checks of the rows."""

@@ -1,1 +1,0 @@
-"""Noticing, without labels, that the rows voted on are not like the validation rows."""
