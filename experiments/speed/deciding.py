@@ -35,7 +35,7 @@ def _pool(pool: Pool) -> Record:
         "adapt": {"prior": "adapt"},
     }
     rules = {name: Glued(**goal).fit(pool.evidence) for name, goal in goals.items()}
-    (bare := copy(rules["plain"]))._witnesses = {}
+    (bare := copy(rules["plain"]))._signal_shares = {}
     reference, jobs = (
         Reference(rules["plain"], pool.evidence),
         {name: partial(rule.vote, test) for name, rule in rules.items()},

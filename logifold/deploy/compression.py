@@ -25,6 +25,7 @@ from logifold.voting.cascade.search import search
 from logifold.voting.cascade.stage import Stage
 from logifold.voting.cascade.trials import Cost, Option
 from logifold.voting.cross_fitting import cross_fitted
+from logifold.voting.decider import Decider, Opinion
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import plain_glued
 from logifold.voting.operating_point import OperatingPoint, find_operating_point
@@ -123,31 +124,27 @@ def compress(
             "A cascade imitates the glued vote, and no other. Leave `rule` out, or pass a Glued."
         )
     # The mix of the rows to come is not known yet.
-    goal = replace(rule.goal.for_answers(), prior=None if rule.goal.prior == "adapt" else rule.goal.prior)
-    goal.cost_matrix(society.classes), goal.shares(society.classes)
+    goal = replace(rule.goal.for_answers(), prior=None if rule.goal.adapts else rule.goal.prior)
+    goal.require_fit(society.classes)
     if (inputs is None) == (costs is None):
         raise LogifoldError("Give either a batch of `inputs` to time the members on, or their `costs`.")
     if costs is None:
         if isinstance(inputs, DataLoader) or not tensors_in(inputs) or not count_inputs(inputs):
             raise LogifoldError("`inputs` must be one batch of raw inputs, as `LogifoldModule` is called on.")
-        networks = Networks(society, build)
-        networks.to(check_device(device))
-        evidence = society.evidence(networks.runnable(society.select(committee))).sound()
-        members = society.members
-        measured = measure_costs(networks, {name: members[name] for name in evidence.atlas.charts}, inputs)
+        evidence, measured = _timed(society, committee, inputs, build, check_device(device))
     else:
         evidence = society.evidence(committee).sound()
         measured = _given_costs(society, list(evidence.atlas.charts), costs)
-    sample, teacher = cross_fit(evidence.distinct().for_choosing(), seed)
-    decision = fit_decision(goal, society.classes, teacher, sample.labels, lambda: teacher, sample.groups)
+    sample, teacher = teacher_sample(evidence.distinct().for_choosing(), seed)
+    decision = fit_decision(goal, sample, teacher, lambda: teacher)
     point = find_operating_point(sample, teacher)
     if point and goal.keeps_operating_point:
         decision = point.decision(teacher)
     options = search(sample, teacher, measured, batch, decision)
 
     def judge(probabilities: Tensor) -> float:
-        worth = probabilities if decision is None else decision.worth(decision.shifted(probabilities))
-        return goal.judge(sample.labels, worth.argmax(1), society.classes)
+        answers = Decider(sample.atlas, decision)(Opinion(probabilities)).prediction
+        return goal.judge(sample.labels, answers, society.classes)
 
     chosen = _choose(options, DEFAULT_LOSS if loss is None else loss, budget)
 
@@ -184,7 +181,7 @@ def check_goal(loss: float | None, budget: float | None, batch: int) -> None:
         raise LogifoldError(f"`batch` must be a whole number from 1, not {batch!r}.")
 
 
-def cross_fit(evidence: Evidence, seed: int) -> tuple[Evidence, Tensor]:
+def teacher_sample(evidence: Evidence, seed: int) -> tuple[Evidence, Tensor]:
     """Some rows in random order, with (rows, classes) probabilities by glued votes that never saw them."""
     evidence.atlas.require_cover()
     if (n_rows := len(evidence.labels)) < MIN_ROWS:
@@ -230,6 +227,17 @@ def check_device(device: str | torch.device) -> torch.device:
         return torch.empty(0, device=device).device
     except (AssertionError, RuntimeError) as error:
         raise LogifoldError(f"There is no device {device!r} here. Use cpu, or one such as cuda:0.") from error
+
+
+def _timed(
+    society: Society, committee: Committee, inputs: Any, build: Build | None, device: torch.device
+) -> tuple[Evidence, dict[str, Cost]]:
+    """The evidence of the members that can be run, and what each takes."""
+    networks = Networks(society, build)
+    networks.to(device)
+    evidence = society.evidence(networks.runnable(society.select(committee))).sound()
+    members = society.members
+    return evidence, measure_costs(networks, {name: members[name] for name in evidence.atlas.charts}, inputs)
 
 
 def _given_costs(society: Society, names: list[str], costs: Mapping[str, float]) -> dict[str, Cost]:

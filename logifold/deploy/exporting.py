@@ -1,6 +1,5 @@
 """A vote as graphs, a plan and a runner, which need neither Lightning nor logifold."""
 
-import io
 import json
 import tempfile
 from collections.abc import Mapping
@@ -12,28 +11,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from logifold.deploy.compression import check_device
-from logifold.deploy.graphs import Graph, head_matrix, plain_bodies, token_inputs, trace
+from logifold.deploy.graphs import SUFFIXES, Graphs
+from logifold.deploy.networks import MemberGraphs, as_batch, by_key
+from logifold.deploy.rules import trace_rule
 from logifold.deploy.runner import FORMAT, Committee
 from logifold.errors import LogifoldError, listing
-from logifold.files import digest, local_path
-from logifold.models.calling.batches import items_of, take_inputs
+from logifold.files import local_path
+from logifold.models.calling.batches import take_inputs
 from logifold.report.output_folder import fill_folder, require_free
 from logifold.report.results import write_files
 from logifold.society.cascades import changed_since, compressed_committees
-from logifold.society.inference.bodies import Body
-from logifold.society.inference.checking import differ
-from logifold.society.inference.loading import Build, Networks
-from logifold.society.member import Member
+from logifold.society.inference.loading import Build
 from logifold.society.membership import Committee as Voters
 from logifold.society.society import Society
+from logifold.voting.outputs import LazyLogits
 from logifold.voting.rule import Rule
 from logifold.voting.rules import DEFAULT_RULE
-from logifold.voting.targets import owners
 
-SUFFIXES = {"torch": "pt2", "onnx": "onnx"}
 #: The rows on which an export is compared with the society.
 CHECKED_ROWS = 32
 #: Stands for the committee ``fast`` while that is up to date. No committee can have this name.
@@ -64,7 +61,7 @@ def export(
         format: ``torch`` for ``torch.export``, or ``onnx``.
         accuracy: The accuracy wanted among the accepted answers.
         build: The networks that the society cannot rebuild, as for `LogifoldModule`.
-        rule: ``glued``, ``refined``, or a `Glued` with your metric, costs or prior.
+        rule: A rule's name, a `Glued` with your metric, costs or prior, or a `Rule` of your own.
         device: Where the export runs, unless its runner is told otherwise.
     """
     society = society if isinstance(society, Society) else Society(society)
@@ -72,50 +69,40 @@ def export(
     committee = resolve_committee(society, committee)
     folder = check_export_folder(out)
     device = check_device(device)
-    named: dict[Any, Any] = items_of(inputs) or {None: inputs}
+    parts = by_key(inputs).values()
     # A list is how a loader gives inputs and labels together.
-    if isinstance(inputs, list) or not all(
-        isinstance(x, Tensor) and x.ndim and len(x) for x in named.values()
-    ):
+    if isinstance(inputs, list) or not all(isinstance(x, Tensor) and x.ndim and len(x) for x in parts):
         raise LogifoldError("`inputs` must be a batch of raw inputs: a tensor, or a dict or tuple of them.")
-    if isinstance(rule, Rule) and rule.goal.prior == "adapt":
+    if isinstance(rule, Rule) and rule.goal.adapts:
         raise LogifoldError(
             "An export answers each batch alone, so it cannot adapt. Estimate the mix once, and give that "
             "vote's `prior`, or prior.json, as the prior."
         )
+    sample = take_inputs(inputs, torch.arange(min(CHECKED_ROWS, *map(len, parts))))
     with society.snapshot(weights=True):
-        networks, everyone = Networks(society, build), society.members
+        members = MemberGraphs(society, build)
         if committee not in compressed_committees(society):
-            committee = networks.runnable(society.select(committee))
+            committee = members.runnable(society.select(committee))
         fitted = society.fit(rule, accuracy, committee)
-        plan = fitted.exported()
-        members = {stage["member"]: everyone[stage["member"]] for stage in plan["stages"]}
-        for name, member in members.items():
-            if obstacle := networks.obstacle(member):
-                raise LogifoldError(
-                    f"The member {name!r} cannot be exported: {obstacle}. Choose a committee without it."
-                )
+        graphs = Graphs(format)
+        plan = trace_rule(fitted, graphs)
+        ways, plan["inputs"] = members.trace([stage["member"] for stage in plan["stages"]], sample, graphs)
         for stage in plan["stages"]:
-            targets = fitted.atlas.charts[stage["member"]]
-            stage |= {
-                "n_targets": len(targets),
-                "group": (owners(targets, len(society.classes)) % (len(targets) + 1)).tolist(),
-            }
-        sample = take_inputs(inputs, torch.arange(min(CHECKED_ROWS, *map(len, named.values()))))
-        contents = _graphs(plan, networks, members, sample, format)
+            stage |= ways[stage["member"]]
         plan |= {
             "format": FORMAT,
             "classes": society.classes,
             "device": str(device),
             "promise": fitted.summary().get("promise"),
         }
+        contents = dict(graphs.files)
         contents["runner.py"] = _runner()
         # The plan takes its name last, and the other files are named by their contents. So even a kill leaves
         # one export or the other.
         contents["committee.json"] = json.dumps(plan, indent=1).encode()
         with tempfile.TemporaryDirectory() as trial:
             write_files(Path(trial), contents)
-            _compare(Path(trial), fitted, networks, members, sample)
+            _compare(Path(trial), fitted, members, sample)
     fill_folder(folder, contents, "an export")
     return folder
 
@@ -167,81 +154,41 @@ def _require_committee(society: Society, committee: Voters) -> None:
         ) from error
 
 
-def _graphs(
-    plan: dict[str, Any], networks: Networks, members: Mapping[str, Member], inputs: Any, format: str
-) -> dict[str, bytes]:
-    """The files of the networks and of their last layers. The plan is told where each is."""
-    # Zeros, since a graph's file keeps its example, and two rows, since one would fix the batch's size.
-    example = {
-        key: torch.zeros(2, *x.shape[1:], dtype=x.dtype)
-        for key, x in (items_of(inputs) or {None: inputs}).items()
-    }
-    bodies, free = plain_bodies(networks, members, inputs), set(token_inputs(example))
-    contents, heads, graphs = dict[str, bytes](), dict[str, Any](), dict[str | Body, str]()
-    for number, stage in enumerate(plan["stages"]):
-        member, body = members[stage["member"]], bodies.get(stage["member"])
-        network, key = networks.copy(member), body or member.name
-        if body is not None:
-            heads[f"head-{number}"] = head_matrix(network.get_submodule(body.head))
-            network.set_submodule(body.head, nn.Identity())
-        if key not in graphs:
-            graph = Graph(
-                network,
-                member,
-                transform=networks.transform(member),
-                keys=list(example),
-                bare=body is not None,
-            )
-            content, free = trace(graph, example, format, free)
-            graphs[key] = f"network-{digest(content)[:12]}.{SUFFIXES[format]}"
-            contents[graphs[key]] = content
-        stage |= {"network": graphs[key], "head": body and f"head-{number}"}
-    np.savez(matrices := io.BytesIO(), **heads)
-    plan["heads"] = f"heads-{digest(matrices.getvalue())[:12]}.npz"
-    plan["inputs"] = [
-        {
-            "key": key,
-            "shape": [None] if key in free else x.shape[1:],
-            "dtype": str(x.dtype).removeprefix("torch."),
-        }
-        for key, x in example.items()
-    ]
-    return contents | {plan["heads"]: matrices.getvalue()}
-
-
-def _compare(
-    folder: Path, rule: Rule, networks: Networks, members: Mapping[str, Member], inputs: Any
-) -> None:
+def _compare(folder: Path, rule: Rule, members: MemberGraphs, inputs: Any) -> None:
     """Load the export as its user will. Try the batch, one row of it, and fewer tokens."""
-
-    def refuse(fault: str) -> LogifoldError:
-        return LogifoldError(
-            f"The export {fault}, so nothing was written. Change that network, or try the other format."
-        )
-
     try:
         committee = Committee(folder)
-        tried = [inputs, take_inputs(inputs, torch.arange(1))]
+        batches = [inputs, take_inputs(inputs, torch.arange(1))]
         if free := [wanted["key"] for wanted in committee.plan["inputs"] if wanted["shape"] == [None]]:
-            cut = {
-                key: x[:, :-1] if key in free else x
-                for key, x in (items_of(inputs) or {None: inputs}).items()
-            }
-            tried.append(cut[None] if None in cut else tuple(cut.values()) if 0 in cut else cut)
-        for batch in tried:
-            ask, n_rows = committee.asker(batch)
-            logits = {
-                stage["member"]: torch.tensor(ask(stage, np.arange(n_rows)).T)
-                for stage in committee.plan["stages"]
-            }
-            for name, member in members.items():
-                if differ(member, networks.logits(member, [batch]), logits[name]):
-                    raise refuse(f"of {name!r} does not give that member's outputs")
-            # On the export's own logits, so that a row at a threshold falls on the same side in both.
-            vote = rule.vote_lazily(lambda name, rows, logits=logits: logits[name][rows], n_rows)  # type: ignore[misc]
-            if not np.allclose(committee(batch)["probabilities"], vote.probabilities, atol=1e-3):
-                raise refuse("does not give the society's probabilities")
+            batches.append(
+                as_batch({key: x[:, :-1] if key in free else x for key, x in by_key(inputs).items()})
+            )
+        for batch in batches:
+            _compare_batch(committee, rule, members, batch)
     except LogifoldError:
         raise
     except Exception as error:  # A runtime may refuse a graph with an error of any type.
-        raise refuse(f"cannot be loaded and run ({' '.join(str(error).split())[:300]})") from error
+        cause = " ".join(str(error).split())[:300]
+        raise _refusal(f"cannot be loaded and run ({cause})", "network or rule") from error
+
+
+def _compare_batch(committee: Committee, rule: Rule, members: MemberGraphs, batch: Any) -> None:
+    ask, n_rows = committee.asker(batch)
+    logits = {
+        stage["member"]: torch.tensor(ask(stage, np.arange(n_rows))) for stage in committee.plan["stages"]
+    }
+    for name, values in logits.items():
+        if members.differs(name, batch, values):
+            raise _refusal(f"of {name!r} does not give that member's outputs", "network")
+    # On the export's own logits, so that a row at a threshold falls on the same side in both.
+    vote = rule.vote(LazyLogits(rule.atlas.charts, n_rows, lambda name, rows: logits[name][rows]))
+    answers = committee(batch)
+    for field in ("probabilities", "confidence"):
+        if not np.allclose(answers[field], getattr(vote, field), atol=1e-3):
+            raise _refusal(f"does not give the society's {field}", "rule")
+
+
+def _refusal(fault: str, culprit: str) -> LogifoldError:
+    return LogifoldError(
+        f"The export {fault}, so nothing was written. Change that {culprit}, or try the other format."
+    )

@@ -1,120 +1,107 @@
-"""Members' networks as graphs for ``torch.export`` or ONNX."""
+"""Tensor code as files of graphs, for ``torch.export`` or ONNX."""
 
 import io
 import warnings
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from logifold.errors import LogifoldError
-from logifold.models.composite import read_logits
-from logifold.society.inference.bodies import Body, shared_bodies
-from logifold.society.inference.loading import Networks
-from logifold.society.inference.running import run_member
-from logifold.society.member import Member
+from logifold.files import digest
 
+SUFFIXES = {"torch": "pt2", "onnx": "onnx"}
+#: The rows of a graph's example. One row would fix the size of the batch.
+EXAMPLE_ROWS = 2
 #: What tracing notes of where a node came from: files, lines of source, and the classes of modules.
 _ORIGINS = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node", "custom")
 
-
-def plain_bodies(networks: Networks, members: Mapping[str, Member], inputs: Any) -> dict[str, Body]:
-    """The shared bodies of the members whose last layer gives their logits as they are."""
-    plain = {}
-    for name, body in shared_bodies(networks, members, inputs).items():
-        member = members[name]
-        width = networks.module(member).get_submodule(body.head).out_features
-        if member.kind == "logits" and member.merge is None and width == len(member.targets):
-            plain[name] = body
-    uses = Counter(plain.values())
-    return {name: body for name, body in plain.items() if uses[body] > 1}
+#: Per input, the axes whose size is free, as `torch.export.export` takes them.
+FreeAxes = Sequence[Mapping[int, Any]]
 
 
-def head_matrix(head: Any) -> np.ndarray:
-    """A linear layer as (outputs, features + 1), with the bias last."""
-    bias = head.weight.new_zeros(len(head.weight)) if head.bias is None else head.bias
-    return torch.cat([head.weight, bias[:, None]], dim=1).detach().float().numpy()
+class _Function(nn.Module):
+    """Of the tensors that a function can reach, its graph holds only those that it uses."""
 
-
-class Graph(nn.Module):
-    """From raw inputs to a member's float32 logits, or to its body's features."""
-
-    def __init__(
-        self, network: nn.Module, member: Member, *, transform: Any, keys: list[Any], bare: bool
-    ) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.network, self.member, self.transform = network, member, transform
-        self.keys, self.bare = keys, bare
+        self.function = function
 
-    def forward(self, *tensors: Tensor) -> Tensor:
-        inputs = dict(zip(self.keys, tensors, strict=True))
-        given = tensors[0] if None in inputs else tensors if 0 in inputs else inputs
-        outputs = run_member(self.member, self.network, given, self.transform)
-        return (outputs if self.bare else read_logits(outputs, self.member.kind, self.member.merge)).float()
+    def forward(self, *tensors: Tensor) -> Any:
+        return self.function(*tensors)
 
 
-def token_inputs(example: Mapping[Any, Tensor]) -> list[Any]:
-    """The keys of the inputs that may be (rows, tokens): integer tables, and masks of their width."""
-    tables = {key: tensor for key, tensor in example.items() if tensor.ndim == 2 and tensor.shape[1] > 1}
-    widths = {tensor.shape[1] for tensor in tables.values() if tensor.dtype in (torch.int32, torch.int64)}
-    return [key for key, tensor in tables.items() if tensor.shape[1] in widths]
+class Graphs:
+    """The graphs of one export.
+
+    Attributes:
+        files: Each one's bytes, under a name that is made from them.
+        free_widths: Per file, the positions of the inputs whose second axis may have any size.
+    """
+
+    def __init__(self, format: str) -> None:
+        self.format = format
+        self.files: dict[str, bytes] = {}
+        self.free_widths: dict[str, set[int]] = {}
+
+    def add(
+        self, kind: str, code: Callable[..., Any], example: Sequence[Tensor], free: FreeAxes, refusal: str
+    ) -> str:
+        """Trace a module or a function of tensors, and return its file's name.
+
+        Args:
+            kind: The start of the name.
+            code: Gives a tensor, or a tuple of them.
+            example: Its inputs. The file keeps them, so they must hold nobody's data.
+            free: Their axes that may have other sizes.
+            refusal: The error if it cannot be traced, with ``{cause}`` in it.
+        """
+        module = code if isinstance(code, nn.Module) else _Function(code)
+        try:
+            with warnings.catch_warnings(action="ignore"), torch.no_grad():
+                # A first plain call settles whatever the code works out once and keeps.
+                module.eval()(*example)
+                program = torch.export.export(module, tuple(example), dynamic_shapes=(tuple(free),))
+                inputs = program.graph.find_nodes(op="placeholder")[-len(example) :]
+                widths = [node.meta["val"].shape[1:2] for node in inputs]
+                content = _as_onnx(program) if self.format == "onnx" else _as_archive(program)
+        except Exception as error:  # The user's own code runs here, and may raise anything.
+            cause = str(error).strip().partition("\n")[0]
+            raise LogifoldError(refusal.replace("{cause}", cause)) from error
+        name = f"{kind}-{digest(content)[:12]}.{SUFFIXES[self.format]}"
+        self.files[name] = content
+        self.free_widths[name] = {
+            position for position, width in enumerate(widths) if width and not str(width[0]).isdecimal()
+        }
+        return name
 
 
-def trace(
-    graph: Graph, example: Mapping[Any, Tensor], format: str, tokens: Collection[Any]
-) -> tuple[bytes, set[Any]]:
-    """The graph's file, and those of the ``tokens`` inputs that it takes at any width."""
-    tensors = tuple(example.values())
-    shapes = tuple(
-        {0: torch.export.Dim.DYNAMIC} | ({1: torch.export.Dim.AUTO} if key in tokens else {})
-        for key in example
-    )
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            # A first plain call settles how the inputs are passed, which tracing could not try out.
-            graph.eval()(*tensors)
-            program = torch.export.export(graph, tensors, dynamic_shapes=(shapes,))
-            given = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")][-len(tensors) :]
-            free = {
-                key
-                for key, x in zip(example, given, strict=True)
-                if key in tokens and not str(x.shape[1]).isdecimal()
-            }
-            if format == "onnx":
-                converted: Any = torch.onnx.export(program, verbose=False)
-                model = converted.model_proto
-                _strip_onnx(model)
-                return model.SerializeToString(), free
-            _strip_program(program)
-            torch.export.save(program, file := io.BytesIO())
-            return file.getvalue(), free
-    # The user's own code runs here, and may raise anything.
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise LogifoldError(
-            f"The member {graph.member.name!r} cannot be exported ({cause}). "
-            "Its network and preprocessing must take these inputs and must not branch on their values. "
-            "Change it, or compress without it."
-        ) from error
-
-
-def _strip_program(program: torch.export.ExportedProgram) -> None:
-    """Drop the nodes' origins, also from the inner graphs of conditions and of autocast."""
+def _as_archive(program: torch.export.ExportedProgram) -> bytes:
+    # Conditions and autocast have inner graphs.
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
             for holder in (module, *module.graph.nodes):
                 for key in _ORIGINS:
                     holder.meta.pop(key, None)
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    return file.getvalue()
 
 
-def _strip_onnx(message: Any) -> None:
-    """Drop the remarks from a protocol buffer, and from all the messages inside it."""
+def _as_onnx(program: torch.export.ExportedProgram) -> bytes:
+    converted = torch.onnx.export(program, verbose=False)
+    assert converted is not None
+    model = converted.model_proto
+    _drop_remarks(model)
+    return model.SerializeToString()
+
+
+def _drop_remarks(message: Any) -> None:
+    """Drop them from a protocol buffer, and from all the messages inside it."""
     for field, value in message.ListFields():
         if field.name in ("doc_string", "metadata_props"):
             message.ClearField(field.name)
         elif field.message_type is not None:
             for inner in [value] if hasattr(value, "ListFields") else value:
-                _strip_onnx(inner)
+                _drop_remarks(inner)

@@ -37,9 +37,10 @@ from logifold.training.passes import (
     refuse_early_answer,
     require_datamodule,
 )
-from logifold.training.ranks import from_every_rank, has_passing_ranks, on_rank_zero
+from logifold.training.ranks import has_passing_ranks, on_rank_zero
 from logifold.training.transport import Mailbox, reach_society
 from logifold.training.wandb.dashboards import log_views
+from logifold.voting.certified import CertifiedRule
 from logifold.voting.estimate import Estimate, estimate_accuracy
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
@@ -120,7 +121,7 @@ class LogifoldModule(LightningModule):
 
     @property
     def _adapts(self) -> bool:
-        return self._rules["wanted"].goal.prior == "adapt"
+        return self._rules["wanted"].goal.adapts
 
     def _portable(self, rule: Rule) -> Rule:
         """A rule to send to another process. A metric may be a lambda, so `_received` puts it back there."""
@@ -202,17 +203,7 @@ class LogifoldModule(LightningModule):
     def on_predict_epoch_end(self) -> None:
         self._flush()
         if self._adapts:
-            mine = Vote.concatenate([vote for _, vote in self._pass.unsettled])
-            whole, start = self._rules["fitted"].conclude(self._in_input_order(mine)), 0
-            # A sampler may have left rows out, so a row's place in the whole is its rank among those seen.
-            rows = (
-                torch.arange(len(mine))
-                if self._pass.rows is None
-                else torch.tensor(self._pass.rows[: len(mine)])
-            )
-            places = torch.searchsorted(torch.cat(from_every_rank(self.trainer, rows)).unique(), rows)
-            for promise, vote in self._pass.unsettled:
-                promise._settle(whole[places[start : (start := start + len(vote))]])
+            self._adapt()
         if (watch := self._pass.watch) is not None:
             watch.join_ranks(self.trainer)
             self.shift = watch.shift
@@ -223,6 +214,15 @@ class LogifoldModule(LightningModule):
             self._mail.post(
                 self.trainer, "vote", (self.gather(self._pass.answered), self.shift, self.estimate)
             )
+
+    def _adapt(self) -> None:
+        """Decide every batch again, under the mix of classes that the whole pass shows."""
+        rule = self._rules["fitted"]
+        assert isinstance(rule, CertifiedRule)
+        mine = Vote.concatenate([vote for _, vote in self._pass.unsettled])
+        decider = rule.decider.adapted(self._in_input_order(mine))
+        for batch, vote in self._pass.unsettled:
+            batch._settle(decider.again(vote))
 
     def _refresh(self) -> None:
         """Fit the rule again if the society has changed."""

@@ -1,18 +1,18 @@
-"""Probabilities in, a `Vote` out: the one place where answers are chosen, accepted and given their sets."""
+"""The base of the rules that give probabilities. It fits their `Decider`, and certifies its promise."""
 
 import json
 import math
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from logifold.errors import listing
 from logifold.voting.certificate import Promise, certify, certify_classes, check_level
-from logifold.voting.conformal import class_sets, conformal_cutoff, safe_targets, thick_targets
+from logifold.voting.decider import Decider, Opinion, conformal_cutoff
 from logifold.voting.decision import Decision
 from logifold.voting.evidence import Evidence
 from logifold.voting.goal import Goal
@@ -35,31 +35,18 @@ _OTHER_MIX = (
 )
 
 
-class Opinion(NamedTuple):
-    """What a rule makes of some rows, before any answer is chosen. `Vote` describes the fields."""
-
-    probabilities: Tensor
-    strangeness: Tensor | None = None
-    disagreement: Tensor | None = None
-
-
 class CertifiedRule(Rule):
     """A rule that gives probabilities. Its `learn` ends with `certify`, and its `forward` with `decide`.
 
     `Glued` documents the arguments.
 
     Attributes:
-        promise: What was certified, if an accuracy was asked for.
         operating_point: The network whose choice of classes the answers keep, if they keep one's.
     """
 
-    promise: Promise | None
-    certificate: Tensor  # JSON, since casting the module to half precision must not move a threshold
-    _thick: Tensor  # (thick targets, classes)
-    decision: Decision | None
+    decider: Decider
     operating_point: OperatingPoint | None
-    _class_cutoffs: list[float] | None
-    _strangest: float | None
+    certificate: Tensor  # the two above as JSON, since a society saves only buffers
 
     def __init__(
         self,
@@ -77,14 +64,21 @@ class CertifiedRule(Rule):
         self.confidence = check_level(confidence, "confidence")
         self.coverage = check_level(coverage, "coverage")
         self.goal = Goal.checked(metric, costs, prior, per_class, strangers, on_shift)
-        self.promise = None
-        self.decision = None
         self.operating_point = None
+
+    @property
+    def promise(self) -> Promise | None:
+        """What was certified, if the rule was fitted for an accuracy."""
+        return self.decider.promise if hasattr(self, "decider") else None
+
+    @property
+    def decision(self) -> Decision | None:
+        """How the fitted rule chooses its answers, unless they are the likeliest classes."""
+        return self.decider.decision if hasattr(self, "decider") else None
 
     def fitting_rows(self, evidence: Evidence) -> Evidence:
         """The rows that may shape the probabilities: all of them, unless something is to be certified."""
-        # Refused now, rather than after the fit.
-        self.goal.cost_matrix(self.atlas.classes), self.goal.shares(self.atlas.classes)
+        self.goal.require_fit(self.atlas.classes)
         return evidence if self.accuracy is None and not self.goal.per_class else evidence.for_choosing()
 
     def certify(
@@ -92,95 +86,105 @@ class CertifiedRule(Rule):
     ) -> None:
         """Fit the decision on the `fitting_rows`, and test it on the calibration rows.
 
-        ``unseen`` gives (rows, classes) probabilities for some evidence, from fits that never saw its rows.
+        Args:
+            hear: Gives the rule's opinion of some logits.
+            evidence: All the validation rows.
+            unseen: Gives (rows, classes) probabilities for some evidence, from fits that never saw its rows.
         """
-        certificate: dict[str, Any] = {}
-        decision = None
+        goal = self.goal
         fitting = self.fitting_rows(evidence)
-        if self.goal.moves_answers:
-            decision = fit_decision(
-                self.goal,
-                self.atlas.classes,
-                hear(fitting.logits).probabilities,
-                fitting.labels,
-                lambda: unseen(fitting),
-                fitting.groups,
-            )
-        elif self.goal.keeps_operating_point and len(fitting.labels):
+        decision = point = None
+        if goal.moves_answers:
             probabilities = hear(fitting.logits).probabilities
-            if point := self._find_operating_point(fitting, probabilities):
-                decision = point.decision(probabilities)
-                certificate["operating_point"] = asdict(point)
-        if decision is not None:
-            certificate["decision"] = decision.to_plain()
-        if self.accuracy is not None or self.goal.per_class or self.goal.strangers:
-            opinion = Opinion(*(x if x is None else x.cpu() for x in hear(evidence.logits)))  # type: ignore[arg-type]
-            certificate |= self._test(opinion, decision, evidence)
-        self.register_buffer("certificate", torch.tensor(list(json.dumps(certificate).encode())).byte())
+            decision = fit_decision(goal, fitting, probabilities, lambda: unseen(fitting))
+        elif goal.keeps_operating_point and len(fitting.labels):
+            probabilities = hear(fitting.logits).probabilities
+            point = self._find_operating_point(fitting, probabilities)
+            decision = point.decision(probabilities) if point else None
+        decider = Decider(self.atlas, decision)
+        if self.accuracy is not None or goal.per_class or goal.strangers:
+            decider = self._calibrated(decider, hear(evidence.logits), evidence)
+        plain = {"decider": decider.to_plain(), "operating_point": point and asdict(point)}
+        self.register_buffer("certificate", torch.tensor(list(json.dumps(plain).encode())).byte())
         self.to(evidence.labels.device)
 
     def _find_operating_point(self, evidence: Evidence, probabilities: Tensor) -> OperatingPoint | None:
         return find_operating_point(evidence, probabilities)
 
-    def _test(self, opinion: Opinion, decision: Decision | None, evidence: Evidence) -> dict[str, Any]:
-        labels, marks, found = evidence.labels.cpu(), evidence.calibration.cpu(), dict[str, Any]()
-        held, familiar = marks & evidence.independent().cpu(), torch.ones_like(marks)
-        truth = opinion.probabilities.gather(1, labels[:, None])[:, 0]
+    def _calibrated(self, decider: Decider, opinion: Opinion, evidence: Evidence) -> Decider:
+        """The decider with its limit of strangeness, its promise and the cutoffs of its sets."""
+        labels = evidence.labels.cpu()
+        calibration = evidence.calibration.cpu()
+        tested = calibration & evidence.independent().cpu()
+        truth = opinion.probabilities.cpu().gather(1, labels[:, None])[:, 0]
         if self.goal.strangers and opinion.strangeness is not None:
             # Labels play no part in it, so the rows that pass are still a fair sample of those that will.
-            scores = opinion.strangeness[marks if self.accuracy is not None else familiar]
-            if (n_beyond := math.floor((len(scores) + 1) * self.goal.strangers + 1e-9)) > 0:
-                found["strangest"] = float(scores.topk(n_beyond).values[-1])
-                familiar = opinion.strangeness < found["strangest"]
+            strangeness = opinion.strangeness.cpu()
+            sample = strangeness if self.accuracy is None else strangeness[calibration]
+            decider = replace(decider, strangest=_strangest(sample, self.goal.strangers))
         if self.goal.per_class:
-            own = (truth[held & (labels == position)] for position in range(len(self.atlas.classes)))
-            found["class_cutoffs"] = [
-                0.0 if evidence.trained else conformal_cutoff(part, self.coverage) for part in own
+            by_class = (truth[tested & (labels == position)] for position in range(len(self.atlas.classes)))
+            cutoffs = [
+                0.0 if evidence.trained else conformal_cutoff(part, self.coverage) for part in by_class
             ]
+            decider = replace(decider, class_cutoffs=cutoffs)
         if self.accuracy is None:
-            return found
-        if reason := _OTHER_MIX if self.goal.prior is not None else _trained(evidence):
-            promise = Promise(self.accuracy, self.confidence, None, int(held.sum()), 0.0, withheld=reason)
-            return found | {"promise": asdict(promise), "cutoffs": [0.0, 0.0]}
-        _, sure, said = _answer(opinion.probabilities, decision)
+            return decider
+        if obstacle := self._obstacle_to_promise(evidence):
+            promise = Promise(self.accuracy, self.confidence, None, int(tested.sum()), 0.0, withheld=obstacle)
+            return replace(decider, promise=promise, cutoffs=[0.0, 0.0])
         # The rows say nothing of how often such an answer is right where its class does occur.
-        scarce = scarce_classes(labels, len(self.atlas.classes))
-        found["scarce"] = scarce.nonzero()[:, 0].tolist()
-        eligible = familiar & ~scarce[said]
-        tested, others = held & eligible, ~marks & eligible
-        if self.goal.per_class:
-            levels = {"classes": self.atlas.classes, "accuracy": self.accuracy, "confidence": self.confidence}
-            promise = certify_classes(sure, said, labels, tested, others, **levels)  # type: ignore[arg-type]
-        else:
-            promise = certify(
-                sure[tested], (said == labels)[tested], sure[others], self.accuracy, self.confidence
-            )
-        caveat = _BY_GROUP * (evidence.groups is not None) + _OUT_OF_FOLD * evidence.out_of_fold
-        if found["scarce"]:
-            names = listing([self.atlas.classes[position] for position in found["scarce"]], 8)
-            caveat += f" The answers {names} are never accepted, as those classes have too few rows."
-        accepted = promise.accepts(sure, said) & eligible
+        scarce = scarce_classes(labels, len(self.atlas.classes)).nonzero()[:, 0].tolist()
+        decider = replace(decider, scarce=scarce)
+        promise = self._promise(decider(opinion).to("cpu"), labels, tested, ~calibration)
+        decider = replace(decider, promise=replace(promise, caveat=_caveat(evidence, scarce)))
+        accepted = decider(opinion).accepted.cpu()
         # The rejected rows get a cutoff to themselves: one shared with the easy rows would fail them.
-        cutoffs = [conformal_cutoff(truth[held & part], self.coverage) for part in (~accepted, accepted)]
-        return found | {"promise": asdict(replace(promise, caveat=caveat)), "cutoffs": cutoffs}
+        cutoffs = [conformal_cutoff(truth[tested & part], self.coverage) for part in (~accepted, accepted)]
+        return replace(decider, cutoffs=cutoffs)
 
-    def _certificate(self) -> dict[str, Any]:
-        return json.loads(bytes(self.certificate.tolist()))
+    def _obstacle_to_promise(self, evidence: Evidence) -> str | None:
+        if self.goal.prior is not None:
+            return _OTHER_MIX
+        if evidence.trained:
+            return (
+                f"the validation rows were used to train {listing(sorted(evidence.trained), 3)}. Validate on "
+                "other rows, or vote without those charts."
+            )
+        return None
+
+    def _promise(self, vote: Vote, labels: Tensor, tested: Tensor, reference: Tensor) -> Promise:
+        """Certify a threshold among the rows that a vote still accepts. The tensors are (rows,)."""
+        assert self.accuracy is not None
+        tested = tested & vote.accepted
+        reference = reference & vote.accepted
+        if self.goal.per_class:
+            return certify_classes(
+                vote.confidence,
+                vote.prediction,
+                labels,
+                tested,
+                reference,
+                classes=self.atlas.classes,
+                accuracy=self.accuracy,
+                confidence=self.confidence,
+            )
+        correct = vote.prediction == labels
+        return certify(
+            vote.confidence[tested],
+            correct[tested],
+            vote.confidence[reference],
+            self.accuracy,
+            self.confidence,
+        )
 
     def prepare(self) -> None:
-        certificate = self._certificate()
-        self.promise = Promise(**certificate["promise"]) if "promise" in certificate else None
-        self.decision = Decision.from_plain(certificate["decision"]) if "decision" in certificate else None
-        self._cutoffs, self._class_cutoffs = certificate.get("cutoffs", []), certificate.get("class_cutoffs")
-        self._strangest = certificate.get("strangest")
-        self._scarce: list[int] = certificate.get("scarce", [])
-        point = certificate.get("operating_point")
-        self.operating_point = OperatingPoint(**point) if point else None
-        if self.promise is not None or self.goal.per_class:
-            self.register_buffer("_thick", thick_targets(self.atlas).to(self.device), persistent=False)
+        plain = json.loads(bytes(self.certificate.tolist()))
+        self.decider = Decider.from_plain(self.atlas, plain["decider"])
+        self.operating_point = plain["operating_point"] and OperatingPoint(**plain["operating_point"])
         if self.promise is not None and not self.promise.certified:
             warnings.warn(self.promise.message, stacklevel=4)
-        if self.goal.strangers and self._strangest is None:
+        if self.goal.strangers and self.decider.strangest is None:
             warnings.warn(
                 f"No stranger is turned away: a rate of {self.goal.strangers:g} takes "
                 f"{math.ceil(1 / self.goal.strangers) - 1:,} validation rows, or with `accuracy` as many "
@@ -190,47 +194,14 @@ class CertifiedRule(Rule):
 
     def decide(self, opinion: Opinion, decision: Decision | None = None) -> Vote:
         """The answers, by the fitted decision unless another is given."""
-        decision = decision or self.decision
-        shifted, confidence, prediction = _answer(opinion.probabilities, decision)
-        promised = self.promise.accepts(confidence, prediction) if self.promise else None
-        accepted = torch.ones_like(prediction, dtype=torch.bool) if promised is None else promised
-        if self._scarce:
-            accepted &= ~torch.isin(prediction, prediction.new_tensor(self._scarce))
-        if self._strangest is not None and opinion.strangeness is not None:
-            accepted &= opinion.strangeness < self._strangest
-        vote = Vote(prediction, confidence, accepted, shifted, self.atlas.classes)
-        vote.strangeness, vote.disagreement = opinion.strangeness, opinion.disagreement
-        if decision is not None and decision.prior is not None:
-            vote.prior = dict(zip(self.atlas.classes, decision.prior.tolist(), strict=True))
-        if self._class_cutoffs is not None:
-            vote.class_set = opinion.probabilities >= shifted.new_tensor(self._class_cutoffs)
-        elif self.promise is not None:
-            cutoffs = torch.full_like(confidence, self._cutoffs[0]).masked_fill_(accepted, self._cutoffs[1])
-            vote.class_set = class_sets(opinion.probabilities, cutoffs)
-        if vote.class_set is not None:
-            vote.safe_target = safe_targets(
-                vote.class_set.scatter_(1, prediction[:, None], True), self._thick
-            )
-        return vote
-
-    def vote(self, logits: Logits) -> Vote:
-        return self.conclude(super().vote(logits))
-
-    def vote_on_part(self, logits: Logits) -> Vote:
-        return super().vote(logits) if self.goal.prior == "adapt" else self.vote(logits)
+        decider = self.decider if decision is None else replace(self.decider, decision=decision)
+        return decider(opinion)
 
     def conclude(self, vote: Vote) -> Vote:
-        if self.goal.prior != "adapt" or self.decision is None:
-            return vote
-        opinion = Opinion(self.plain_probabilities(vote), vote.strangeness, vote.disagreement)
-        self.to(vote.probabilities.device)
-        return self.decide(opinion, self.decision.adapted(opinion.probabilities))
+        return self.decider.adapted(vote).again(vote) if self.goal.adapts else vote
 
     def plain_probabilities(self, vote: Vote) -> Tensor:
-        if vote.prior is None or self.decision is None:
-            return vote.probabilities
-        used = replace(self.decision, prior=torch.tensor(list(vote.prior.values())))
-        return used.to(vote.probabilities.device).unshifted(vote.probabilities)
+        return self.decider.plain_probabilities(vote)
 
     def summary(self) -> dict[str, Any]:
         summary = {}
@@ -240,35 +211,21 @@ class CertifiedRule(Rule):
             summary["operating_point"] = self.operating_point.summary(self.atlas.classes)
         return summary
 
-    def exported_decision(self) -> dict[str, Any]:
-        """The part of `exported` that `decide` stands for."""
-        certificate = self._certificate()
-        plan = {key: certificate.get(key) for key in ("decision", "cutoffs", "class_cutoffs", "strangest")}
-        thick = [row.nonzero()[:, 0].tolist() for row in thick_targets(self.atlas)]
-        thresholds = self.promise.thresholds if self.promise else [0.0]
-        if self._scarce:
-            each = thresholds * (len(self.atlas.classes) // len(thresholds))
-            thresholds = [2.0 if position in self._scarce else x for position, x in enumerate(each)]
-        return plan | {"thresholds": thresholds, "thick": thick}
+
+def _strangest(strangeness: Tensor, rate: float) -> float | None:
+    """The limit that at most this share of new rows reach, if the (rows,) sample is large enough to tell."""
+    n_beyond = math.floor((len(strangeness) + 1) * rate + 1e-9)
+    return float(strangeness.topk(n_beyond).values[-1]) if n_beyond else None
 
 
-def _answer(probabilities: Tensor, decision: Decision | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The (rows, classes) probabilities under the prior, and the (rows,) confidences and answers."""
-    if decision is not None:
-        decision = decision.to(probabilities.device)
-        probabilities = decision.shifted(probabilities)
-    worth = probabilities if decision is None else decision.worth(probabilities)
-    confidence, prediction = worth.max(1)
-    if worth is not probabilities:
-        confidence = probabilities.gather(1, prediction[:, None])[:, 0]
-    # Rounding may have left it just above 1.
-    return probabilities, confidence.clamp(max=1), prediction
-
-
-def _trained(evidence: Evidence) -> str | None:
-    if not evidence.trained:
-        return None
-    return (
-        f"the validation rows were used to train {listing(sorted(evidence.trained), 3)}. Validate on other "
-        "rows, or vote without those charts."
-    )
+def _caveat(evidence: Evidence, scarce: list[int]) -> str:
+    """What else a promise on these rows rests on."""
+    caveat = ""
+    if evidence.groups is not None:
+        caveat += _BY_GROUP
+    if evidence.out_of_fold:
+        caveat += _OUT_OF_FOLD
+    if scarce:
+        names = listing([evidence.atlas.classes[position] for position in scarce], 8)
+        caveat += f" The answers {names} are never accepted, as those classes have too few rows."
+    return caveat

@@ -1,4 +1,4 @@
-"""The few numbers that turn probabilities into answers. `deploy/runner.py` repeats this in NumPy."""
+"""The few numbers that turn probabilities into answers."""
 
 from dataclasses import dataclass, replace
 from typing import Any

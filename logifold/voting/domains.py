@@ -1,10 +1,12 @@
 """A chart's fuzzy domain: how accurate it is above each cutoff of its certainty."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from logifold.voting.outputs import Logits
 from logifold.voting.targets import Targets, is_fine, owners
 
 _ZERO = torch.zeros(1, dtype=torch.float64)
@@ -26,6 +28,12 @@ def answers(logits: Tensor) -> tuple[Tensor, Tensor]:
     largest, said = logits.max(dim=-1, keepdim=True)
     odds = logits.to(torch.float64, copy=True).sub_(largest).exp_()
     return said.squeeze(-1), (odds @ odds.new_ones(odds.shape[-1])).reciprocal_()
+
+
+def stacked_answers(logits: Logits, charts: Iterable[str], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Some charts' `answers`, each (rows, charts)."""
+    said, certainty = zip(*(answers(logits[name].to(device)) for name in charts), strict=True)
+    return torch.stack(said, dim=1), torch.stack(certainty, dim=1)
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,11 @@ class Goal:
         """Whether nothing was asked of the answers, so that what training chose for them stands."""
         return self.metric is None and not self.moves_answers
 
+    @property
+    def adapts(self) -> bool:
+        """Whether the mix of classes is estimated from a whole pass."""
+        return self.prior == "adapt"
+
     def for_answers(self) -> "Goal":
         """Without the settings that only say which answers are accepted."""
         return Goal(self.metric, self.costs, self.prior)
@@ -79,6 +84,11 @@ class Goal:
         if callable(self.metric):
             return None
         return {key: value for key, value in asdict(self).items() if key != "on_shift"}
+
+    def require_fit(self, classes: Sequence[ClassName]) -> None:
+        """Refuse costs or a prior that do not suit the classes, before any long work."""
+        self.cost_matrix(classes)
+        self.shares(classes)
 
     def cost_matrix(self, classes: Sequence[ClassName]) -> Tensor | None:
         """(label, answer). What a table leaves out costs 0 if it is right and 1 if it is wrong."""

@@ -1,6 +1,7 @@
 """Charts' outputs: checked, turned into logits, and read a few rows at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ def to_logits(values: Any, kind: str, n_targets: int, source: str, first_row: in
     if not values.sum(dtype=torch.promote_types(values.dtype, torch.float32)).isfinite():
         refuse(~values.amax(1).isfinite(), "holds NaN or infinity. Compute these outputs again.")
         if kind != "probs":
-            values = torch.where(values.isneginf(), values.amax(1, keepdim=True) + LOG_ZERO, values)
+            values = without_minus_infinity(values)
     if kind == "logits":
         return values
     probabilities = values.double() if kind == "probs" else values.double().exp()
@@ -81,6 +82,11 @@ def to_logits(values: Any, kind: str, n_targets: int, source: str, first_row: in
         "If these are raw scores, declare them as logits.",
     )
     return probabilities.clamp(min=0).log().clamp(min=LOG_ZERO)
+
+
+def without_minus_infinity(logits: Tensor) -> Tensor:
+    """(rows, targets) logits in which a masked target lies `LOG_ZERO` under the largest."""
+    return torch.where(logits == -torch.inf, logits.amax(1, keepdim=True) + LOG_ZERO, logits)
 
 
 def mean_of_folds(logits: Sequence[Tensor], kind: str) -> Tensor:
@@ -107,7 +113,8 @@ def look_like_probabilities(logits: Tensor) -> bool:
 
 def require_same_kind(name: str, known: Tensor, new: Tensor) -> None:
     """Refuse two sets of (rows, targets) logits of which just one looks like probabilities."""
-    is_known, is_new = look_like_probabilities(known), look_like_probabilities(new)
+    is_known = look_like_probabilities(known)
+    is_new = look_like_probabilities(new)
     if is_known != is_new and min(len(known), len(new)) >= (30 if known.shape[1] == 2 else 10):
         plain, odd = ("validation", "new") if is_new else ("new", "validation")
         raise LogifoldError(
@@ -159,7 +166,7 @@ class LazyLogits(Mapping[str, Tensor]):
 
 def count_rows(logits: Logits) -> int:
     """How many inputs the charts answered."""
-    return logits.n_rows if isinstance(logits, LazyLogits) else len(next(iter(logits.values())))
+    return logits.n_rows if isinstance(logits, LazyLogits) else next(iter(logits.values())).shape[0]
 
 
 def take_rows(logits: Logits, rows: Tensor) -> LazyLogits:
@@ -167,24 +174,12 @@ def take_rows(logits: Logits, rows: Tensor) -> LazyLogits:
     return LazyLogits(logits, len(rows), lambda name, part: logits[name][rows[part]])
 
 
-def take_last(values: Tensor, rows: Tensor) -> Tensor:
-    """Sorted positions of the last axis, several times faster than indexing."""
-    return values if len(rows) == values.shape[-1] else values.gather(-1, rows.expand(*values.shape[:-1], -1))
-
-
-def asker(logits: Logits, device: torch.device) -> Callable[[str, Tensor], Tensor]:
-    """Logits that are at hand, as a function from a chart and sorted positions to those rows."""
-
-    def ask(name: str, rows: Tensor) -> Tensor:
-        values = logits[name].to(device)
-        return values if len(rows) == len(values) else values.index_select(0, rows)
-
-    return ask
-
-
-def chunks(logits: Logits, values_per_row: int) -> Iterator[tuple[slice, LazyLogits]]:
-    """Cut the rows into views of about `CHUNK_VALUES` values each. No rows give one empty view."""
-    total, size = count_rows(logits), max(1, CHUNK_VALUES // values_per_row)
+def chunks(
+    logits: Logits, values_per_row: int, most: int | None = None
+) -> Iterator[tuple[slice, LazyLogits]]:
+    """Cut the rows into views of about ``most`` values, or `CHUNK_VALUES`. No rows give one empty view."""
+    total = count_rows(logits)
+    size = max(1, (most or CHUNK_VALUES) // values_per_row)
     read = logits.read if isinstance(logits, LazyLogits) else lambda name, part: logits[name][part]
     for start in range(0, max(total, 1), size):
         stop = min(start + size, total)
@@ -193,3 +188,9 @@ def chunks(logits: Logits, values_per_row: int) -> Iterator[tuple[slice, LazyLog
             return read(name, slice(start + part.start, start + part.stop))
 
         yield slice(start, stop), LazyLogits(logits, stop - start, read_chunk)
+
+
+def read_once(logits: Logits) -> LazyLogits:
+    """A view that keeps each chart's logits from the first time that any of its rows are read."""
+    whole = cache(logits.__getitem__)
+    return LazyLogits(logits, count_rows(logits), lambda name, part: whole(name)[part])

@@ -2,9 +2,9 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -15,11 +15,10 @@ from logifold.errors import LogifoldError
 from logifold.voting.evidence import Evidence
 from logifold.voting.goal import Goal, check_on_shift
 from logifold.voting.outputs import Logits, chunks
+from logifold.voting.routing import Ask, is_traced, without_autocast
 from logifold.voting.targets import Atlas
 from logifold.voting.vote import Reasons, Vote
 
-#: ``ask(chart, rows)`` gives that chart's logits, (rows, targets), on a (rows,) tensor of sorted positions.
-Ask = Callable[[str, Tensor], Tensor]
 #: The rules that can be asked for by name, and the names of those that every report shows.
 RULES: dict[str, type["Rule"]] = {}
 RIVALS: set[str] = set()
@@ -37,11 +36,31 @@ def check_accuracy(accuracy: float | None) -> float | None:
     return None if accuracy is None else float(accuracy)
 
 
+@dataclass(frozen=True)
+class Staged:
+    """A vote that asks its charts in turn, in the pieces that an export traces. A state is (values, rows).
+
+    Attributes:
+        start: (values,) the state of a row that no chart has answered.
+        charts: Each stage's.
+        gate: From a stage's number and the state, the (rows,) mask of the rows that its chart is asked about.
+        update: From a stage's number, those rows' state and the chart's logits, their new state.
+        finish: From the last state, the answers.
+    """
+
+    start: Tensor
+    charts: Sequence[str]
+    gate: Callable[[int, Tensor], Tensor]
+    update: Callable[[int, Tensor, Tensor], Tensor]
+    finish: Callable[[Tensor], Vote]
+
+
 class Rule(nn.Module, ABC):
     """Fits on validation outputs, then maps outputs to a `Vote`.
 
     A rule of your own implements `learn` and `forward`. Call `vote` rather than the module itself: it
-    reads the rows in chunks and switches autocast off.
+    reads the rows in chunks and switches autocast off. An export traces `forward`, so write it in tensor
+    operations that do not branch on the logits' values.
 
     A class that sets `name` and needs no arguments can be asked for as ``rule="name"``, unless a built-in
     rule has that name. With ``class Mine(Rule, rival=True)`` every report shows it beside the chosen rule.
@@ -109,19 +128,23 @@ class Rule(nn.Module, ABC):
         """Fit to the evidence, at a wanted accuracy if one is given."""
         evidence = self.usable(evidence)
         evidence.atlas.require_cover()
-        self.atlas, self.accuracy = evidence.atlas, check_accuracy(accuracy)
+        self.atlas = evidence.atlas
+        self.accuracy = check_accuracy(accuracy)
         # A Trainer evaluates in inference mode and perhaps under autocast; fitting must feel neither.
-        with torch.inference_mode(False), torch.autocast(evidence.labels.device.type, enabled=False):
+        with torch.inference_mode(False), without_autocast(evidence.labels.device):
             self.learn(evidence)
         self.prepare()
         return self
 
     def restore(self, atlas: Atlas, accuracy: float | None, buffers: Mapping[str, Tensor]) -> Self:
         """Take the buffers and parameters of an earlier fit."""
-        self.atlas, self.accuracy = atlas, accuracy
+        self.atlas = atlas
+        self.accuracy = accuracy
         for key, tensor in buffers.items():
             path, _, name = key.rpartition(".")
-            if isinstance(slot := getattr(owner := self.get_submodule(path), name, None), nn.Parameter):
+            owner = self.get_submodule(path)
+            slot = getattr(owner, name, None)
+            if isinstance(slot, nn.Parameter):
                 slot.data = tensor
             else:
                 owner.register_buffer(name, tensor)
@@ -137,21 +160,25 @@ class Rule(nn.Module, ABC):
         """Roughly how many values a vote holds for each row, which sets the size of a chunk."""
         return sum(map(len, self.atlas.charts.values())) + len(self.atlas.classes)
 
-    def _forward_values(self) -> int:
-        """The same for `forward` alone, in a rule that needs less there than in `vote_lazily`."""
-        return self.values_per_row()
+    def _chunks(self, logits: Logits) -> Iterator[Logits]:
+        """The rows in the portions that `forward` is given."""
+        return (chunk for _, chunk in chunks(logits, self.values_per_row()))
 
     @torch.no_grad()
-    def vote(self, logits: Logits) -> Vote:
-        """Vote on any number of rows, a chunk at a time."""
-        with torch.autocast(self.device.type, enabled=False):
-            vote = Vote.concatenate([self(chunk) for _, chunk in chunks(logits, self._forward_values())])
+    def _vote_in_chunks(self, logits: Logits) -> Vote:
+        portions = [logits] if is_traced() else self._chunks(logits)
+        with without_autocast(self.device):
+            vote = Vote.concatenate([self(portion) for portion in portions])
         vote.classes = self.atlas.classes
         return vote
 
+    def vote(self, logits: Logits) -> Vote:
+        """Vote on any number of rows, a chunk at a time."""
+        return self.conclude(self._vote_in_chunks(logits))
+
     def vote_on_part(self, logits: Logits) -> Vote:
         """Vote on some rows of a pass. The parts, joined, go through `conclude`."""
-        return self.vote(logits)
+        return self._vote_in_chunks(logits) if self.goal.adapts else self.vote(logits)
 
     def conclude(self, vote: Vote) -> Vote:
         """The final answers of a whole pass, for a rule whose `goal` estimates the mix of classes from it."""
@@ -161,9 +188,9 @@ class Rule(nn.Module, ABC):
         """A vote's (rows, classes) probabilities under the validation set's mix of classes."""
         return vote.probabilities
 
-    def exported(self) -> dict[str, Any]:
-        """Plain data from which ``deploy/runner.py`` gives the same answers."""
-        raise LogifoldError(f"The rule {type(self).__name__} cannot be exported. Use glued or refined.")
+    def exported(self) -> Callable[[Logits], Vote] | Staged:
+        """The code that an export traces. It is `vote`, unless another form suits a graph better."""
+        return self.vote
 
     def vote_lazily(self, ask: Ask, n_rows: int) -> Vote:
         """Vote, asking each chart only about the rows where it can matter. By default that is all of them."""

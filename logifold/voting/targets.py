@@ -101,6 +101,15 @@ def owners(targets: Targets, n_classes: int) -> Tensor:
     return torch.tensor(owner)
 
 
+def groups_of(targets: Targets, n_classes: int) -> Tensor:
+    """The `owners`, with one more output for the classes that the chart lacks. Shape (classes,).
+
+    >>> groups_of(((2,), (0, 3)), 4)
+    tensor([1, 2, 0, 1])
+    """
+    return owners(targets, n_classes) % (len(targets) + 1)
+
+
 def spread(values: Tensor, targets: Targets, n_classes: int) -> Tensor:
     """Split each target's value evenly over its classes: (..., targets) to (..., classes).
 

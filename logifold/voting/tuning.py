@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from logifold.voting.decision import Decision, mix_of
+from logifold.voting.evidence import Evidence
 from logifold.voting.goal import Goal
 from logifold.voting.metrics import Metric, from_tallies, score, tallies
 from logifold.voting.targets import ClassName
@@ -25,24 +26,19 @@ Judge = Callable[[Decision], float]
 
 
 def fit_decision(
-    goal: Goal,
-    classes: Sequence[ClassName],
-    probabilities: Tensor,
-    labels: Tensor,
-    unseen: Callable[[], Tensor],
-    groups: Tensor | None = None,
+    goal: Goal, evidence: Evidence, probabilities: Tensor, unseen: Callable[[], Tensor]
 ) -> Decision | None:
     """The decision for a goal, from a rule's (rows, classes) probabilities, unless it is the plain one.
 
     ``unseen`` gives the same rows' probabilities from fits that never saw them. Only a metric needs those.
-    The rows that share one of the (rows,) ``groups`` are never split.
     """
     if not goal.moves_answers:
         return None
+    classes = evidence.atlas.classes
     decision = Decision(mix_of(probabilities), goal.shares(classes), costs=goal.cost_matrix(classes))
     if goal.judged_by == "accuracy":
         return decision
-    return tune(decision, goal.judged_by, unseen(), labels.cpu(), classes, groups)
+    return tune(decision, goal.judged_by, unseen(), evidence.labels.cpu(), classes, evidence.groups)
 
 
 def tune(

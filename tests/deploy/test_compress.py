@@ -6,7 +6,7 @@ import torch
 
 from logifold import Glued, LogifoldError, Society
 from logifold.deploy import compress
-from logifold.deploy.compression import cross_fit
+from logifold.deploy.compression import teacher_sample
 from logifold.voting.cascade.rule import Cascade
 from logifold.voting.cascade.search import search
 from logifold.voting.cascade.stage import NEUTRAL, Stage
@@ -82,10 +82,10 @@ def test_calibration_rows_choose_nothing(compressed, tmp_path):
 
 def test_the_teacher_never_sees_the_label_of_the_row_that_it_answers():
     evidence = pool({"cheap": PEERS["cheap"]}, 40, 0)
-    sample, teacher = cross_fit(evidence, 0)
+    sample, teacher = teacher_sample(evidence, 0)
     row = int((evidence.logits["cheap"] == sample.logits["cheap"][0]).all(1).nonzero())
     evidence.labels[row] = (evidence.labels[row] + 1) % 6
-    changed = cross_fit(evidence, 0)[1]
+    changed = teacher_sample(evidence, 0)[1]
     assert torch.equal(changed[0], teacher[0])
     assert not torch.equal(changed, teacher)
 
@@ -122,7 +122,7 @@ def test_specialists_run_only_on_what_is_routed_to_them(tmp_path):
 
 
 def test_a_shared_body_is_paid_for_once_and_calls_count_in_small_batches():
-    sample, teacher = cross_fit(pool({name: PEERS[name] for name in ("dear", "twin")}, 600, 0), 0)
+    sample, teacher = teacher_sample(pool({name: PEERS[name] for name in ("dear", "twin")}, 600, 0), 0)
     best = search(sample, teacher, dict.fromkeys(("dear", "twin"), Cost(0.01, 0, "body", 10)), 1)[-1]
     assert (len(best.stages), best.cost) == (2, pytest.approx(10.01, abs=0.01))
     for batch in (1, 100):

@@ -6,7 +6,7 @@ import torch
 
 from logifold.pools import read_pool
 from logifold.voting.certificate import certify
-from logifold.voting.conformal import conformal_cutoff, safe_targets, thick_targets
+from logifold.voting.decider import conformal_cutoff, safe_targets, thick_targets
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import Glued
 from logifold.voting.targets import Atlas

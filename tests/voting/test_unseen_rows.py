@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 
 from logifold import Evidence, Glued, LogifoldClassifier, Refined
-from logifold.deploy.compression import cross_fit
+from logifold.deploy.compression import teacher_sample
 from logifold.report.evaluation import Evaluation
 from logifold.report.gauge import Gauge
 from logifold.report.panel import Panel
@@ -38,7 +38,7 @@ def unlabelled(known, logits):
 
 
 def teacher_accuracy(known):
-    sample, teacher = cross_fit(known, 0)
+    sample, teacher = teacher_sample(known, 0)
     return float((teacher.argmax(1) == sample.labels).float().mean())
 
 

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from logifold.voting.cascade.stage import Stage, doubt, group_masses, read, revise, terms
-from logifold.voting.certified import CertifiedRule, Opinion
-from logifold.voting.domains import answers
+from logifold.voting.certified import CertifiedRule
+from logifold.voting.decider import Opinion
+from logifold.voting.domains import stacked_answers
 from logifold.voting.evidence import Evidence
 from logifold.voting.operating_point import OperatingPoint
-from logifold.voting.outputs import Logits, asker, count_rows, is_normalised
-from logifold.voting.rule import Ask
-from logifold.voting.targets import owners
+from logifold.voting.outputs import Logits, count_rows, is_normalised
+from logifold.voting.routing import Ask, asker, without_autocast
+from logifold.voting.rule import Staged
+from logifold.voting.targets import groups_of
 from logifold.voting.vote import Reasons, Vote
 
 
@@ -51,84 +53,93 @@ class Cascade(CertifiedRule):
 
     def learn(self, evidence: Evidence) -> None:
         charts = [self.atlas.charts[stage.chart] for stage in self.stages]
-        groups = [owners(targets, len(self.atlas.classes)) % (len(targets) + 1) for targets in charts]
+        groups = [groups_of(targets, len(self.atlas.classes)) for targets in charts]
         self.register_buffer("groups", torch.stack(groups))
         self.to(evidence.labels.device)
         self._normalised = is_normalised(evidence.logits[self.stages[0].chart])
 
         def hear(logits: Logits) -> Opinion:
-            return self._opinion(asker(logits, self.device), count_rows(logits))
+            return _opinion(self._last_state(asker(logits, self.device), count_rows(logits)))
 
         # The stages never saw a label, so their own probabilities are fit to tune on.
         distinct = evidence if self.accuracy is None else evidence.distinct()
         self.certify(hear, distinct, lambda rows: hear(rows.logits).probabilities.cpu())
 
-    def exported(self) -> dict[str, Any]:
-        stages = [
-            {"member": each.chart, "threshold": each.threshold, "weights": each.weights}
-            for each in self.stages
-        ]
-        return {
-            "rule": self.name,
-            "stages": stages,
-            "normalised": self._normalised,
-            **self.exported_decision(),
-        }
+    def exported(self) -> Staged:
+        charts = [stage.chart for stage in self.stages]
+        return Staged(self._start(1)[:, 0], charts, self._gate, self._update, self._finish)
 
     def forward(self, logits: Logits) -> Vote:
         return self.vote_lazily(asker(logits, self.device), count_rows(logits))
 
     def vote_lazily(self, ask: Ask, n_rows: int) -> Vote:
-        return self.decide(self._opinion(ask, n_rows))
-
-    @torch.no_grad()
-    def _opinion(self, ask: Ask, n_rows: int) -> Opinion:
-        """The strangeness is the energy of the first chart, which alone sees every row."""
-        probabilities = self._uniform(n_rows)
-        strangeness = probabilities.new_zeros(n_rows)
-
-        def ask_and_note(name: str, rows: Tensor) -> Tensor:
-            logits = ask(name, rows)
-            if name == self.stages[0].chart:
-                values = logits.T.float().contiguous()
-                if self._normalised:
-                    values = values.clamp(min=-10 - math.log(len(values)))
-                    values = values - values.mean(0)
-                strangeness[rows] = -values.logsumexp(0)
-            return logits
-
-        for _ in self._revisions(ask_and_note, probabilities):
-            pass
-        return Opinion(probabilities.T.contiguous(), strangeness)
+        return self._finish(self._last_state(ask, n_rows))
 
     @torch.no_grad()
     def reasons(self, logits: Logits) -> Reasons:
         """A chart's weight is its share of all the probability that the stages moved."""
-        names, n_rows = list(self.atlas.charts), count_rows(logits)
-        probabilities = self._uniform(n_rows)
-        moved = probabilities.new_zeros(n_rows, len(names))
-        for stage, rows, before, after in self._revisions(asker(logits, self.device), probabilities):
-            moved[rows, names.index(stage.chart)] = (after - before).abs().sum(0) + 1e-30
-        heard = [answers(logits[name].to(self.device)) for name in names]
-        said, certainty = (torch.stack(columns, dim=1) for columns in zip(*heard, strict=True))
+        names = list(self.atlas.charts)
+        state = self._start(count_rows(logits))
+        moved = state.new_zeros(count_rows(logits), len(names))
+        for stage, rows, before, after in self._revisions(asker(logits, self.device), state):
+            moved[rows, names.index(stage.chart)] = (after - before)[:-1].abs().sum(0) + 1e-30
+        said, certainty = stacked_answers(logits, names, self.device)
         return Reasons(self.atlas, said, certainty.float(), moved / moved.sum(1, keepdim=True))
 
-    def _uniform(self, n_rows: int) -> Tensor:
+    def _start(self, n_rows: int) -> Tensor:
+        """The (classes + 1, rows) state: each class's probability, and then the strangeness."""
         n_classes = len(self.atlas.classes)
-        return torch.full((n_classes, n_rows), 1 / n_classes, dtype=torch.float32, device=self.device)
+        state = torch.zeros(n_classes + 1, n_rows, dtype=torch.float32, device=self.device)
+        state[:-1] = 1 / n_classes
+        return state
 
-    def _revisions(self, ask: Ask, probabilities: Tensor) -> Iterator[tuple[Stage, Tensor, Tensor, Tensor]]:
-        """Revise the (classes, rows) probabilities in place. Yields each stage's rows, before and after."""
-        for stage, group in zip(self.stages, self.groups, strict=True):
-            masses = group_masses(probabilities, group, len(self.atlas.charts[stage.chart]))
-            rows = (doubt(masses) >= stage.threshold).nonzero().squeeze(1)
+    def _masses(self, number: int, state: Tensor) -> Tensor:
+        n_targets = len(self.atlas.charts[self.stages[number].chart])
+        return group_masses(state[:-1], self.groups[number], n_targets)
+
+    def _gate(self, number: int, state: Tensor) -> Tensor:
+        return doubt(self._masses(number, state)) >= self.stages[number].threshold
+
+    def _update(self, number: int, state: Tensor, logits: Tensor) -> Tensor:
+        stage = self.stages[number]
+        masses = self._masses(number, state)
+        table = terms(masses, read(logits), self.atlas.is_full(stage.chart))
+        revised = revise(state[:-1], masses, self.groups[number], table, table.new_tensor(stage.weights))
+        # The first chart alone sees every row.
+        strangeness = state[-1] if number else self._energy(logits)
+        return torch.cat([revised, strangeness[None]])
+
+    def _energy(self, logits: Tensor) -> Tensor:
+        values = logits.T.float().contiguous()
+        if self._normalised:
+            values = values.clamp(min=-10 - math.log(len(values)))
+            values = values - values.mean(0)
+        return -values.logsumexp(0)
+
+    def _finish(self, state: Tensor) -> Vote:
+        return self.decide(_opinion(state))
+
+    @torch.no_grad()
+    def _last_state(self, ask: Ask, n_rows: int) -> Tensor:
+        state = self._start(n_rows)
+        for _ in self._revisions(ask, state):
+            pass
+        return state
+
+    def _revisions(self, ask: Ask, state: Tensor) -> Iterator[tuple[Stage, Tensor, Tensor, Tensor]]:
+        """Revise the state in place. Yields each stage with its rows, and their state before and after."""
+        for number, stage in enumerate(self.stages):
+            rows = self._gate(number, state).nonzero().squeeze(1)
             if not len(rows):
                 continue
             # The network runs at the caller's precision, and only the vote is shielded from autocast.
             logits = ask(stage.chart, rows)
-            with torch.autocast(self.device.type, enabled=False):
-                before, masses = probabilities[:, rows], masses[:, rows]
-                table = terms(masses, read(logits), self.atlas.is_full(stage.chart))
-                weights = table.new_tensor(stage.weights)
-                probabilities[:, rows] = after = revise(before, masses, group, table, weights)
+            before = state[:, rows]
+            with without_autocast(self.device):
+                after = self._update(number, before, logits)
+            state[:, rows] = after
             yield stage, rows, before, after
+
+
+def _opinion(state: Tensor) -> Opinion:
+    return Opinion(state[:-1].T.contiguous(), state[-1].clone())

@@ -1,8 +1,7 @@
 """One stage of a cascade: which inputs a chart is asked about, and how its answer revises the probabilities.
 
 A chart only moves probability between its *groups*: its targets, and the classes that it does not know.
-Tensors here put the rows last, because torch reduces a short last axis slowly. `deploy/runner.py` repeats
-this arithmetic in NumPy.
+Tensors here put the rows last, because torch reduces a short last axis slowly.
 """
 
 from dataclasses import dataclass, field
@@ -10,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from logifold.voting.routing import add_lines
 
 #: No probability falls below this, so that a later chart can always overrule an earlier one.
 FLOOR = 1e-9
@@ -38,7 +39,7 @@ class Stage:
 
 def group_masses(probabilities: Tensor, group: Tensor, n_targets: int) -> Tensor:
     """Add up (classes, rows) probabilities by their (classes,) group, to (targets + 1, rows)."""
-    return probabilities.new_zeros(n_targets + 1, probabilities.shape[1]).index_add_(0, group, probabilities)
+    return add_lines(probabilities.new_zeros(n_targets + 1, probabilities.shape[1]), group, probabilities)
 
 
 def doubt(masses: Tensor) -> Tensor:

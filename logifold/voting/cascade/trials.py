@@ -16,8 +16,8 @@ from torch import Tensor
 from logifold.voting.cascade.stage import Stage, doubt, fit_weights, group_masses, read, revise, terms
 from logifold.voting.decision import Decision
 from logifold.voting.evidence import Evidence
-from logifold.voting.outputs import take_last
-from logifold.voting.targets import flat_target, owners
+from logifold.voting.routing import take_last
+from logifold.voting.targets import flat_target, groups_of
 
 THRESHOLDS = (0.95 * 0.85 ** torch.arange(42, dtype=torch.float64)).flip(0).float()
 #: Rows that fit one stage's few weights.
@@ -99,7 +99,7 @@ class Trials:
         self._said = {name: read(evidence.logits[name]) for name in self.atlas.charts}
         self._knows = {name: flat_target(targets) for name, targets in self.atlas.charts.items()}
         families = set(self.atlas.charts.values())
-        self._group = {each: owners(each, teacher.shape[1]) % (len(each) + 1) for each in families}
+        self._group = {each: groups_of(each, teacher.shape[1]) for each in families}
         self._wanted = {each: group_masses(teacher.T, self._group[each], len(each)) for each in families}
         # Each chart's latest weights, from which its next fit needs only a step or two.
         self._weights: dict[str, Tensor] = {}

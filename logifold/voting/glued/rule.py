@@ -1,35 +1,49 @@
 """The glued vote: a fuzzy logifold whose weights are learned. docs/rules.md gives the formula."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from logifold.voting.baselines import average
 from logifold.voting.cascade import Cascade
-from logifold.voting.certified import CertifiedRule, Opinion
+from logifold.voting.certified import CertifiedRule
 from logifold.voting.cross_fitting import cross_fitted
+from logifold.voting.decider import Opinion
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued import correction
-from logifold.voting.glued.scarce import find_advocates
+from logifold.voting.glued.scarce import find_fallbacks
+from logifold.voting.glued.signals import MeanLogits, signal_shares
 from logifold.voting.glued.terms import LONG_ROW, Reading
 from logifold.voting.glued.trust import fit_trust
-from logifold.voting.glued.witnesses import Testimony, Witness, choose_witnesses, signals
-from logifold.voting.outputs import LazyLogits, Logits, count_rows, is_normalised
+from logifold.voting.outputs import LazyLogits, Logits, chunks, count_rows, is_normalised, read_once
+from logifold.voting.routing import Ask, add_lines, is_traced
 from logifold.voting.row_checks import scarce_classes
-from logifold.voting.rule import Ask, Rule
+from logifold.voting.rule import Rule
 from logifold.voting.targets import Targets, owners
 from logifold.voting.vote import Reasons, Vote
 
 #: Raised whenever the same evidence would give other buffers, so that saved fits go stale.
-ALGORITHM = 7
+ALGORITHM = 8
 #: Values that the correction's fit may hold. Rows beyond them are left out, at random.
 CORRECTION_VALUES = 2**25
 #: The rows that each fit takes at most, when a metric is tuned on rows that the fit has not seen.
 TUNING_ROWS = 8000
 #: Scores that are added up at a time. It is sized to stay in the cache.
 BLOCK_VALUES = 2**16
+
+#: Where a voter's ballot goes: a run of classes, or else the name of a buffer of (class, output) pairs.
+Place = slice | str
+
+
+class _Voter(NamedTuple):
+    """Its ballot's ``place``, its ``columns`` of the correction, and whether it `is_normalised`."""
+
+    place: Place
+    columns: slice
+    normalised: bool
 
 
 class Glued(CertifiedRule, rival=True):
@@ -53,7 +67,8 @@ class Glued(CertifiedRule, rival=True):
         on_shift: ``accept`` keeps accepting rows in a pass whose shift endangers the promise.
 
     Attributes:
-        voters: The charts with any weight, or with a say on a silenced class. No other chart is read.
+        voters: The charts with any weight, or with a say on a class that the others would veto. No other
+            chart is read.
     """
 
     name = "glued"
@@ -63,11 +78,10 @@ class Glued(CertifiedRule, rival=True):
     weights: Tensor  # (charts, terms)
     bias: Tensor  # (classes,)
     correction: Tensor  # (classes, the voters' outputs), or (classes, 0) without one
-    silenced: Tensor  # (classes,) mask, see `find_advocates`
-    advocates: Tensor  # (charts,) mask
+    vetoed: Tensor  # (classes,) mask, see `find_fallbacks`
+    fallback: Tensor  # (charts,) mask
     normalised: Tensor  # (charts,) mask, see `is_normalised`
-    _advocates: Sequence[str]
-    _witnesses: Mapping[str, Witness]
+    _declared_correction: Tensor  # the correction with the outputs in the order that they come in
 
     def signature(self) -> dict[str, Any] | None:
         goal = self.goal.signature()
@@ -87,40 +101,28 @@ class Glued(CertifiedRule, rival=True):
             self.register_buffer(key, tensor)
         self.register_buffer("correction", self.bias.new_zeros(len(self.bias), 0))
         names = sorted(self.atlas.charts)
-        weighty = tuple(name for name, weights in zip(names, self.weights, strict=True) if weights.any())
-        silenced, advocates = find_advocates(fitting, weighty)
-        self.register_buffer("silenced", silenced)
-        self.register_buffer("advocates", torch.tensor([name in advocates for name in names]))
-        heard = [name in weighty and is_normalised(fitting.logits[name]) for name in names]
-        self.register_buffer("normalised", torch.tensor(heard))
+        weighted = tuple(compress(names, self.weights.any(1).tolist()))
+        vetoed, fallbacks = find_fallbacks(fitting, weighted)
+        self.register_buffer("vetoed", vetoed)
+        self.register_buffer("fallback", torch.tensor([name in fallbacks for name in names]))
+        normalised = [name in weighted and is_normalised(fitting.logits[name]) for name in names]
+        self.register_buffer("normalised", torch.tensor(normalised))
         self._arrange()
         self._correct(fitting)
         self.certify(self._opinion, evidence, lambda rows: cross_fitted(plain_glued, rows, most=TUNING_ROWS))
 
     def compressed(self, stages: Sequence[Any]) -> Rule | None:
         # The stages imitate this very rule, and know nothing of what a subclass has changed.
-        return (
-            Cascade(stages, self.confidence, self.coverage, **vars(self.goal))
-            if type(self) is Glued
-            else None
-        )
-
-    def exported(self) -> dict[str, Any]:
         if type(self) is not Glued:
-            return super().exported()
-        voters = [
-            {"member": name, "scale": self._scale[name], "weights": self._weights[name]}
-            | {"advocate": name in self._advocates, "witness": self._witnesses.get(name)}
-            for name in self.voters
-        ]
-        correction = self.get_buffer("_declared_correction").tolist() if self.correction.numel() else None
-        tables = {"bias": self.bias.tolist(), "correction": correction, "silenced": self.silenced.tolist()}
-        return {"rule": self.name, "stages": voters, **tables, **self.exported_decision()}
+            return None
+        return Cascade(stages, self.confidence, self.coverage, **vars(self.goal))
 
     def _correct(self, evidence: Evidence) -> None:
-        n_classes, n_outputs = len(self.atlas.classes), self.values_per_row() - len(self.atlas.classes)
+        n_classes = len(self.atlas.classes)
+        n_outputs = self.values_per_row() - n_classes
         # A class with hardly a row is left out, or the correction would learn never to name it.
-        if (scarce := scarce_classes(evidence.labels, n_classes).to(evidence.labels.device)).any():
+        scarce = scarce_classes(evidence.labels, n_classes).to(evidence.labels.device)
+        if scarce.any():
             evidence = evidence.rows(~scarce[evidence.labels])
         if (
             n_classes > correction.MAX_CLASSES
@@ -132,12 +134,13 @@ class Glued(CertifiedRule, rival=True):
         roots = torch.cat(
             [Reading.of(evidence.logits[name].cpu(), self._scale[name]).roots() for name in self.voters]
         )
-        scores = torch.cat(self._scores(evidence.logits), dim=1)
+        scores = self._scores(evidence.logits)[0].contiguous()
         fitted = correction.fit_correction(
             roots[self._class_order()], scores, evidence.labels.cpu(), evidence.weights, evidence.groups
         )
         if fitted is not None:
-            self.correction, self.bias = fitted[0], self.bias + fitted[1]
+            self.correction, offsets = fitted
+            self.bias = self.bias + offsets
             self._arrange()
 
     def prepare(self) -> None:
@@ -149,25 +152,25 @@ class Glued(CertifiedRule, rival=True):
         names = sorted(self.atlas.charts)
         self._scale = dict(zip(names, self.scales.tolist(), strict=True))
         self._weights = dict(zip(names, self.weights.tolist(), strict=True))
-        self._advocates = [
-            name for name, is_one in zip(names, self.advocates.tolist(), strict=True) if is_one
-        ]
-        self.voters = tuple(name for name in names if any(self._weights[name]) or name in self._advocates)
-        # Where a ballot goes: a run of classes, or else the name of a buffer of (class, output) pairs.
-        self._places: dict[str, slice | str] = {}
-        by_targets: dict[Targets, slice | str] = {}
+        self._fallbacks = list(compress(names, self.fallback.tolist()))
+        self.voters = tuple(name for name in names if any(self._weights[name]) or name in self._fallbacks)
+        normalised = set(compress(names, self.normalised.tolist()))
+        places: dict[Targets, Place] = {}
+        self._voters: dict[str, _Voter] = {}
+        column = 0
         for name in self.voters:
             targets = self.atlas.charts[name]
-            if targets not in by_targets:
-                by_targets[targets] = self._place(targets, f"_place{len(by_targets)}")
-            self._places[name] = by_targets[targets]
+            if targets not in places:
+                places[targets] = self._place(targets, f"_place{len(places)}")
+            columns = slice(column, column + len(targets))
+            self._voters[name] = _Voter(places[targets], columns, name in normalised)
+            column = columns.stop
         trust = {name: sum(self._weights[name][:2]) + self._weights[name][2] / 4 for name in self.voters}
-        flags = dict(zip(names, self.normalised.tolist(), strict=True))
-        self._witnesses = choose_witnesses(self.atlas, trust, flags)
+        self._signal_shares = signal_shares(self.atlas, trust)
         if self.correction.numel():
             self._derive("_declared_correction", self.correction[:, self._class_order().argsort()])
 
-    def _place(self, targets: Targets, key: str) -> slice | str:
+    def _place(self, targets: Targets, key: str) -> Place:
         first = targets[0][0]
         if all(target == (first + output,) for output, target in enumerate(targets)):
             return slice(first, first + len(targets))
@@ -183,58 +186,58 @@ class Glued(CertifiedRule, rival=True):
         outputs = [(name, target) for name in self.voters for target in self.atlas.charts[name]]
         return torch.tensor(sorted(range(len(outputs)), key=outputs.__getitem__))
 
-    def _scores(self, logits: Logits, testimonies: list[Testimony] | None = None) -> list[Tensor]:
-        """The unnormalized log-probabilities, in (classes, rows) blocks. Each voter is read once.
+    def _scores(self, logits: Logits) -> tuple[Tensor, MeanLogits]:
+        """The (classes, rows) unnormalized log-probabilities, and the signals. Each voter is read once."""
+        bias = self.bias.float()
+        n_rows = count_rows(logits)
+        scores = bias.repeat(n_rows, 1).T if len(bias) >= LONG_ROW else bias[:, None].repeat(1, n_rows)
+        mean = MeanLogits()
+        for name, voter in self._voters.items():
+            reading = Reading.of(logits[name].detach().to(bias.device), self._scale[name])
+            self._add_ballot(scores, reading, self._weights[name], voter.place)
+            if self.correction.numel():
+                scores.addmm_(self._declared_correction[:, voter.columns].float(), reading.roots())
+            if name in self._signal_shares:
+                top = reading.lead if voter.normalised else reading.peak
+                gap = self._by_class(reading.gap, voter.place) if self.atlas.is_complete(name) else None
+                mean.add(self._signal_shares[name], top, gap)
+        return scores, mean
 
-        ``testimonies`` is given one for each block.
-        """
-        bias, n_rows = self.bias.float(), count_rows(logits)
-        size = max(1, BLOCK_VALUES // len(bias) if bias.is_cpu else n_rows)
-        sizes = [min(size, n_rows - start) for start in range(0, max(n_rows, 1), size)]
-        long = len(bias) >= LONG_ROW
-        blocks = [bias.repeat(rows, 1).T if long else bias[:, None].repeat(1, rows) for rows in sizes]
-        column, witnesses = 0, {} if testimonies is None else self._witnesses
-        heard = [Testimony() for _ in sizes]
-        if testimonies is not None and witnesses:
-            testimonies += heard
-        for name in self.voters:
-            values, place = logits[name].detach().to(bias.device), self._places[name]
-            columns = slice(column, column := column + values.shape[1])
-            for scores, testimony, part in zip(blocks, heard, values.split(sizes), strict=True):
-                reading = Reading.of(part, self._scale[name])
-                if name in witnesses:
-                    testimony.add(
-                        witnesses[name],
-                        reading,
-                        None if isinstance(place, slice) else self.get_buffer(place)[1],
-                    )
-                if isinstance(place, slice):
-                    reading.cast(self._weights[name], scores[place])
-                else:
-                    (classes, outputs), ballot = self.get_buffer(place), reading.ballot(self._weights[name])
-                    if long:
-                        scores.T.index_add_(1, classes, ballot.T.gather(1, outputs.expand(len(part), -1)))
-                    else:
-                        scores.index_add_(0, classes, ballot.index_select(0, outputs))
-                if self.correction.numel():
-                    scores.addmm_(
-                        self.get_buffer("_declared_correction")[:, columns].float(), reading.roots()
-                    )
-        return blocks
+    def _add_ballot(self, scores: Tensor, reading: Reading, weights: list[float], place: Place) -> None:
+        if isinstance(place, slice):
+            reading.cast(weights, scores[place])
+            return
+        classes, outputs = self.get_buffer(place)
+        ballot = reading.ballot(weights)
+        if len(scores) >= LONG_ROW and not is_traced():
+            scores.T.index_add_(1, classes, ballot.T.gather(1, outputs.expand(scores.shape[1], -1)))
+        else:
+            add_lines(scores, classes, ballot.index_select(0, outputs))
+
+    def _by_class(self, values: Tensor, place: Place) -> Tensor:
+        """A complete voter's (targets, rows) values in the order of the classes."""
+        return values if isinstance(place, slice) else values.index_select(0, self.get_buffer(place)[1])
 
     def _opinion(self, logits: Logits) -> Opinion:
-        testimonies: list[Testimony] = []
-        return Opinion(self._probabilities(logits, self._scores(logits, testimonies)), *signals(testimonies))
+        scores, mean = self._scores(logits)
+        return Opinion(self._probabilities(logits, scores), mean.strangeness(), mean.disagreement())
 
-    def _probabilities(self, logits: Logits, blocks: list[Tensor]) -> Tensor:
-        long = len(self.bias) >= LONG_ROW
-        if not self._advocates:
-            return torch.cat([block.T.softmax(1) if long else block.softmax(0).T for block in blocks])
-        # The advocates' mean decides how likely the silenced classes are, and that far it decides the rest.
-        others = torch.cat(blocks, dim=1).T.masked_fill(self.silenced, -torch.inf).softmax(1)
-        mean = average(self.atlas, logits, self._advocates).to(others)
-        share = (mean * self.silenced).sum(1, keepdim=True).clamp(max=1)
-        return torch.where(self.silenced, mean, share * mean + (1 - share) ** 2 * others)
+    def _probabilities(self, logits: Logits, scores: Tensor) -> Tensor:
+        """(rows, classes), from the (classes, rows) scores."""
+        if not self._fallbacks:
+            return scores.T.softmax(1) if len(scores) >= LONG_ROW else scores.softmax(0).T.contiguous()
+        # The fallbacks' mean decides how likely the vetoed classes are, and that far it decides the rest.
+        others = scores.T.masked_fill(self.vetoed, -torch.inf).softmax(1)
+        mean = average(self.atlas, logits, self._fallbacks).to(others)
+        share = (mean * self.vetoed).sum(1, keepdim=True).clamp(max=1)
+        return torch.where(self.vetoed, mean, share * mean + (1 - share) ** 2 * others)
+
+    def _chunks(self, logits: Logits) -> Iterator[Logits]:
+        for chunk in super()._chunks(logits):
+            if self.bias.is_cpu:
+                yield from (block for _, block in chunks(read_once(chunk), len(self.bias), BLOCK_VALUES))
+            else:
+                yield chunk
 
     def values_per_row(self) -> int:
         return sum(len(self.atlas.charts[name]) for name in self.voters) + len(self.atlas.classes)
@@ -254,7 +257,9 @@ class Glued(CertifiedRule, rival=True):
         A chart is at home when the label lies in its flat target, so a specialist abroad counts for little.
         """
         probabilities = self.vote_on_part(logits).probabilities
-        said, certainty, weight = [], [], []
+        said = []
+        certainty = []
+        weight = []
         for name, targets in self.atlas.charts.items():
             values = logits[name].to(self.device)
             ballot = Reading.of(values, self._scale[name]).ballot(self._weights[name])

@@ -1,7 +1,7 @@
 """The paper's refined vote, with its validation history."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,13 @@ from torch import Tensor
 from logifold.errors import LogifoldError
 from logifold.voting.domains import LEVELS, FuzzyDomain, answers
 from logifold.voting.evidence import Evidence
-from logifold.voting.outputs import CHUNK_VALUES, Logits, asker, chunks, count_rows
+from logifold.voting.outputs import CHUNK_VALUES, Logits, chunks, count_rows
 from logifold.voting.refined.shortcut import Heard, best_possible, cell_ranks
 from logifold.voting.refined.tree import Node, target_tree
 from logifold.voting.refined.walk import Hear, Step, Voter, Walk, winners
-from logifold.voting.rule import Ask, Rule
-from logifold.voting.targets import is_fine, owners
+from logifold.voting.routing import Ask, asker, is_traced, put_last, rows_with, take_last, without_autocast
+from logifold.voting.rule import Rule
+from logifold.voting.targets import groups_of, is_fine
 from logifold.voting.vote import Reasons, Vote
 
 _STANDARD, _WANTED = slice(len(LEVELS)), slice(len(LEVELS), None)
@@ -69,34 +70,23 @@ class Refined(Rule, rival=True):
     uncertain_weight: Tensor
     # The validation accuracy of the uncertain and the certain part at the wanted accuracy.
     part_accuracy: Tensor
+    _ranks: Tensor  # (steps, levels), see `cell_ranks`
+    _expected: Tensor  # (ranks,) the accuracy of an answer of each rank
 
-    def signature(self) -> Any:
+    def signature(self) -> list[str | int]:
         return [self.name, 1]
 
     def summary(self) -> dict[str, Any]:
         return {"history": self.history.tolist()}
 
-    def exported(self) -> dict[str, Any]:
-        if type(self) is not Refined:
-            return super().exported()
-        levels, voters = _STANDARD if self.accuracy is None else _WANTED, self._placed_voters()
-        stages = [
-            # JSON has no infinity, and no certainty reaches 2.
-            {"member": name, "cutoff": voter.cutoff[levels].clamp(max=2).tolist()}
-            | {"weight": voter.weight[levels].tolist(), "uncertain_weight": voter.uncertain_weight.tolist()}
-            for name, voter in voters.items()
-        ]
-        by_history = {"ranks": cell_ranks(self.history).tolist()} if self.accuracy is None else {}
-        expected = self.history.flatten().sort().values if by_history else self.part_accuracy
-        tables = {"levels": self.levels[levels].tolist(), "expected": expected.tolist(), **by_history}
-        return {"rule": self.name, "stages": stages, "tree": list(map(asdict, self.tree)), **tables}
-
     def values_per_row(self) -> int:
         # The votes are float64 and are copied on the way down. Of a chart, only its answer is kept.
         return 4 * len(self.atlas.classes) * len(self.levels) + 6 * len(self.atlas.charts)
 
-    def _forward_values(self) -> int:
-        return 8 * len(self.atlas.classes) + 6 * len(self.atlas.charts) + 2 * len(LEVELS)
+    def _chunks(self, logits: Logits) -> Iterator[Logits]:
+        # `forward` walks at one level, and so needs less room than `vote_lazily`.
+        per_row = 8 * len(self.atlas.classes) + 6 * len(self.atlas.charts) + 2 * len(LEVELS)
+        return (chunk for _, chunk in chunks(logits, per_row))
 
     def learn(self, evidence: Evidence) -> None:
         atlas, labels = evidence.atlas, evidence.labels
@@ -115,29 +105,35 @@ class Refined(Rule, rival=True):
         keys = ("chart_accuracy", "cutoff", "weight", "uncertain_weight")
         for key, parts in zip(keys, zip(*tables, strict=True), strict=True):
             self.register_buffer(key, torch.cat(parts, dim=-1))
-        self.prepare()
+        self._build_tree()
         self._learn_history(evidence)
 
-    def prepare(self) -> None:
+    def _build_tree(self) -> None:
         accuracy = dict(zip(self.atlas.charts, self.chart_accuracy.tolist(), strict=True))
         self.tree = target_tree(self.atlas, sorted(accuracy, key=lambda name: (-accuracy[name], name)))
         self._voters: dict[torch.device, dict[str, Voter]] = {}
 
+    def prepare(self) -> None:
+        self._build_tree()
+        expected = self.history.flatten().sort().values if self.accuracy is None else self.part_accuracy
+        self.register_buffer("_ranks", cell_ranks(self.history), persistent=False)
+        self.register_buffer("_expected", expected.clone(), persistent=False)
+
     def forward(self, logits: Logits) -> Vote:
         n_rows = count_rows(logits)
-        if self.accuracy is not None or n_rows * len(self.atlas.classes) < SHORTCUT_FROM:
+        if self.accuracy is not None or is_traced() or n_rows * len(self.atlas.classes) < SHORTCUT_FROM:
             return self.vote_lazily(asker(logits, self.device), n_rows)
         heard = Heard(logits, self.device)
-        ranks = cell_ranks(self.history)
-        rank = best_possible(self.tree, self._placed_voters(), heard, ranks)
-        cell = ranks.flatten().argsort()
-        level, step = (cell % len(LEVELS)).take(rank), (cell // len(LEVELS)).take(rank)
+        rank = best_possible(self.tree, self._placed_voters(), heard, self._ranks)
+        cell = self._ranks.flatten().argsort()
+        level = (cell % len(LEVELS)).take(rank)
+        step = (cell // len(LEVELS)).take(rank)
         walk = self._walk(heard.recall, n_rows, level[None], until=step)
         for _ in walk:
             pass
         votes = walk.votes[:, 0]
         # The few inputs that are not certain there after all are walked again, at every level.
-        short = (~walk.certain[0]).nonzero().squeeze(1)
+        short = rows_with(~walk.certain[0])
         for rows in short.split(max(CHUNK_VALUES // self.values_per_row(), 1)) if len(short) else ():
             again = self._walk(partial(_among, heard, rows), len(rows), _STANDARD)
             votes[:, rows], rank[rows] = self._answer(again)
@@ -146,7 +142,7 @@ class Refined(Rule, rival=True):
     @torch.no_grad()
     def vote_lazily(self, ask: Ask, n_rows: int) -> Vote:
         """The same answers as `vote`, asking a chart only about the inputs that enter its node."""
-        with torch.autocast(self.device.type, enabled=False):
+        with without_autocast(self.device):
             return self._vote(*self._answer(self._answering_walk(_hearing(ask), n_rows)))
 
     def by_level(self, logits: Logits) -> Levels:
@@ -201,75 +197,90 @@ class Refined(Rule, rival=True):
     def _make_voters(self) -> Iterator[tuple[str, Voter]]:
         widths = [len(targets) for targets in self.atlas.charts.values()]
         tables = (table.split(widths, dim=-1) for table in (self.cutoff, self.weight, self.uncertain_weight))
-        for (name, targets), cutoff, weight, uncertain in zip(
-            self.atlas.charts.items(), *tables, strict=True
-        ):
-            owner = owners(targets, len(self.atlas.classes)).to(self.device) % (len(targets) + 1)
-            first, size = torch.tensor([(target[0], len(target)) for target in targets], device=self.device).T
-            ladder, reach = cutoff[_STANDARD].amin(1), cutoff[_STANDARD].isfinite().sum(0)
-            cutoff, weight = cutoff.contiguous(), weight.contiguous()
-            yield name, Voter(cutoff, weight, uncertain, owner, first, size, is_fine(targets), ladder, reach)
+        for name, cutoff, weight, uncertain in zip(self.atlas.charts, *tables, strict=True):
+            targets = self.atlas.charts[name]
+            voter = Voter(
+                cutoff=cutoff.contiguous(),
+                weight=weight.contiguous(),
+                uncertain_weight=uncertain.clone(),
+                owner=groups_of(targets, len(self.atlas.classes)).to(self.device),
+                first=torch.tensor([target[0] for target in targets], device=self.device),
+                size=torch.tensor([len(target) for target in targets], device=self.device),
+                fine=is_fine(targets),
+                ladder=cutoff[_STANDARD].amin(1),
+                reach=cutoff[_STANDARD].isfinite().sum(0),
+            )
+            yield name, voter
 
     def _answering_walk(self, hear: Hear, n_rows: int) -> Walk:
         return self._walk(hear, n_rows, _STANDARD if self.accuracy is None else _WANTED)
 
-    def _answering_cells(self, walk: Walk, rank: Tensor) -> Iterator[tuple[Step, Tensor, Tensor]]:
-        """After each step, the rows whose best answer so far is in that step, and its level for each.
+    def _best_cells(self, walk: Walk) -> Iterator[tuple[Step, Tensor, Tensor]]:
+        """Each step, with the (rows,) rank of the best cell that a row reaches there, and that cell's level.
 
-        ``rank``, (rows,), is kept at that cell's rank, or with a wanted accuracy at whether it is certain.
+        A row that reaches none has the rank -1. With a wanted accuracy only the last step answers, and the
+        rank is whether the row is certain.
         """
-        everyone, ranks = torch.arange(len(rank), device=self.device), cell_ranks(self.history)
+        nowhere = walk.level.new_full(walk.certain.shape[1:], -1)
+        only_level = torch.zeros_like(nowhere)
         for number, step in enumerate(walk):
             if self.accuracy is None:
-                reached = walk.certain * (ranks[number] + 1).take(walk.level) - 1
-                rows = ((best := reached.amax(0)) > rank).nonzero().squeeze(1)
-                torch.maximum(rank, best, out=rank)
-                yield step, rows, reached.T[rows].argmax(1) if len(reached) > 1 else torch.zeros_like(rows)
+                # The level rides in the remainder, since torch finds a maximum far faster than its place.
+                codes = (self._ranks[number][walk.level] + 1) * len(LEVELS) + walk.level
+                best = (walk.certain * codes).amax(0)
+                yield step, best // len(LEVELS) - 1, best % len(LEVELS)
+            elif number == len(self.history) - 1:
+                yield step, walk.certain[0].long(), only_level
             else:
-                rows = everyone if number == len(self.history) - 1 else everyone[:0]
-                rank[rows] = walk.certain[0, rows].long()
-                yield step, rows, torch.zeros_like(rows)
+                yield step, nowhere, only_level
 
     def _answer(self, walk: Walk) -> tuple[Tensor, Tensor]:
         """The answering cells' votes, (classes, rows), and their ranks."""
         n_classes, _, n_rows = walk.votes.shape
-        votes, rank = walk.votes.new_zeros(n_classes, n_rows), walk.level.new_full((n_rows,), -1)
-        for _, rows, level in self._answering_cells(walk, rank):
-            cells = (level * n_rows + rows).expand(n_classes, -1)
-            votes.scatter_(1, rows.expand_as(cells), walk.votes.flatten(1).gather(1, cells))
+        votes = walk.votes.new_zeros(n_classes, n_rows)
+        rank = walk.level.new_full((n_rows,), -1)
+        for _, reached, level in self._best_cells(walk):
+            better = reached > rank
+            rows = rows_with(better)
+            cells = (take_last(level, rows) * n_rows + rows).expand(n_classes, -1)
+            found = walk.votes.flatten(1).gather(1, cells)
+            votes = put_last(votes, rows, found.where(take_last(better, rows), take_last(votes, rows)))
+            rank = torch.maximum(rank, reached)
         return votes, rank
 
     def _vote(self, votes: Tensor, rank: Tensor) -> Vote:
-        by_history = self.accuracy is None
-        expected = (self.history.flatten().sort().values if by_history else self.part_accuracy)[rank]
-        probabilities = votes.new_empty(votes.shape[::-1], dtype=torch.float32)
-        torch.div(votes.T, votes.sum(0)[:, None], out=probabilities)
-        return Vote(
-            winners(votes), expected.float(), (rank > 0) | by_history, probabilities, self.atlas.classes
-        )
+        accepted = torch.ones_like(rank, dtype=torch.bool) if self.accuracy is None else rank > 0
+        probabilities = (votes / votes.sum(0)).T.to(torch.float32, memory_format=torch.contiguous_format)
+        return Vote(winners(votes), self._expected[rank].float(), accepted, probabilities, self.atlas.classes)
 
     def _reasons(self, logits: Logits) -> tuple[Tensor, Tensor, Tensor]:
         column = {name: position for position, name in enumerate(self.atlas.charts)}
-        heard, everyone = Heard(logits, self.device), torch.arange(count_rows(logits), device=self.device)
+        heard = Heard(logits, self.device)
+        everyone = torch.arange(count_rows(logits), device=self.device)
         said, certainty = map(
             torch.stack, zip(*(heard.listen(name, everyone) for name in column), strict=True)
         )
         walk = self._answering_walk(heard.recall, len(everyone))
         # A thick ballot loses the classes outside each node that counts later, so it is kept per class.
         per_class = walk.votes.new_zeros(len(column), *walk.certain.shape)
-        alive, weight = torch.zeros_like(per_class), torch.zeros_like(certainty)
-        for step, rows, level in self._answering_cells(walk, said.new_full(said.shape[1:], -1)):
+        alive = torch.zeros_like(per_class)
+        weight = torch.zeros_like(certainty)
+        rank = torch.full_like(everyone, -1)
+        for step, reached, level in self._best_cells(walk):
             inside = list(step.node.classes)
-            own = {name for page in step.node.pages for name in page}
+            in_node = {name for page in step.node.pages for name in page}
             for name, voter in walk.voters.items() if len(step.rows) else ():
-                chart, cells = column[name], (column[name], slice(None), step.rows)
+                chart = column[name]
+                cells = chart, slice(None), step.rows
                 target = said[chart, step.rows]
                 left = voter.owner[inside].bincount(minlength=len(voter.size))[target]
                 alive[cells] = torch.where(step.counted, left, alive[cells])
-                if name in own:
+                if name in in_node:
                     ballot = voter.certain_ballot(target, certainty[chart, step.rows], walk.level)
                     ballot = torch.where(step.page_certain, ballot, voter.uncertain_weight[target])
                     ballot = ballot / voter.size[target] * (name in step.page)
                     per_class[cells] = torch.where(step.counted, ballot, per_class[cells])
-            weight[:, rows] = per_class[:, level, rows] * alive[:, level, rows]
+            rows = rows_with(reached > rank)
+            weight[:, rows] = per_class[:, level[rows], rows] * alive[:, level[rows], rows]
+            rank = torch.maximum(rank, reached)
         return said.T, certainty.T.float(), (weight / weight.sum(0)).T.float()

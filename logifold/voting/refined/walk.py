@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from logifold.voting.outputs import take_last
 from logifold.voting.refined.tree import Node
+from logifold.voting.routing import is_traced, put_last, rows_with, take_last
 
 TIE = 1e-9
 
@@ -58,11 +58,14 @@ class Voter:
         ``level`` holds positions in the tables, (levels, 1) or (1, rows).
         """
         if level.shape[1] == 1:
-            tables, index = (self.weight[level[:, 0]], self.cutoff[level[:, 0]]), said.expand(len(level), -1)
+            weight = self.weight[level[:, 0]]
+            cutoff = self.cutoff[level[:, 0]]
+            index = said.expand(len(level), -1)
         else:
-            tables = self.weight.reshape(1, -1), self.cutoff.reshape(1, -1)
+            weight = self.weight.reshape(1, -1)
+            cutoff = self.cutoff.reshape(1, -1)
             index = said.add(level, alpha=len(self.size))
-        return tables[0].gather(1, index).mul_(certainty > tables[1].gather(1, index))
+        return weight.gather(1, index).mul_(certainty > cutoff.gather(1, index))
 
 
 @dataclass(frozen=True)
@@ -115,82 +118,85 @@ class Walk:
         n_rows: int,
         until: Tensor | None = None,
     ) -> None:
-        self.tree, self.voters, self.levels, self.level, self.hear = tree, voters, levels, level, hear
+        self.tree = tree
+        self.voters = voters
+        self.levels = levels
+        self.level = level
+        self.hear = hear
         self.until = until
         self.votes = levels.new_zeros(()).expand(len(tree[0].classes), len(level), n_rows)
         self.certain = torch.zeros(len(level), n_rows, dtype=torch.bool, device=levels.device)
 
     def __iter__(self) -> Iterator[Step]:
         # waiting[d] marks who is in the open node above depth d and has entered none of its children yet.
-        waiting, step = [torch.ones_like(self.certain)], 0
+        waiting = [torch.ones_like(self.certain)]
+        step = 0
         for node in self.tree:
             inside = self.levels.new_zeros(len(self.votes))
             inside[list(node.classes)] = 1
             del waiting[node.depth + 1 :]
-            entered = waiting[node.depth] & (True if self.until is None else self.until >= step)
-            if node.depth and entered.view(torch.uint8).any():
-                entered &= torch.tensordot(2 * inside - 1, self.votes, dims=1) >= -TIE
-            waiting[node.depth] &= ~entered
+            entered = waiting[node.depth]
+            if self.until is not None:
+                entered = entered & (self.until >= step)
+            if node.depth and (is_traced() or entered.view(torch.uint8).any()):
+                entered = entered & (torch.tensordot(2 * inside - 1, self.votes, dims=1) >= -TIE)
+            waiting[node.depth] = waiting[node.depth] & ~entered
             waiting.append(entered)
             yield from self._visit(node, inside, entered, step)
             step += len(node.pages)
 
-    def level_of(self, rows: Tensor) -> Tensor:
-        """`level` for some of the rows."""
-        return self.level if self.level.shape[1] == 1 else take_last(self.level, rows)
-
     def _visit(self, node: Node, inside: Tensor, entered: Tensor, step: int) -> Iterator[Step]:
-        rows = entered.view(torch.uint8).amax(0).nonzero().squeeze(1)
-        if not len(rows):
+        rows = rows_with(entered)
+        if not rows.shape[0]:
             nobody = entered[:, :0]
             yield from (Step(node, page, rows, nobody, nobody, nobody) for page in node.pages)
             return
-        entered, was_certain = take_last(entered, rows), take_last(self.certain, rows)
+        entered = take_last(entered, rows)
+        was_certain = take_last(self.certain, rows)
         before = now = take_last(self.votes, rows)
-        settled, level = torch.zeros_like(entered), self.level_of(rows)
+        settled = torch.zeros_like(entered)
+        level = self.level if self.until is None else take_last(self.level, rows)
         for number, page in enumerate(node.pages):
             votes, page_certain = self._page_vote(page, rows, level)
-            certain = page_certain | (self.levels == 0).take(level)
+            certain = page_certain | (self.levels[level] == 0)
             if number and self.until is not None:
                 certain &= self.until.take(rows) >= step + number
             counted = entered & (certain & ~settled if number else certain | ~was_certain)
-            settled |= entered & certain
+            settled = settled | (entered & certain)
             if node.depth:
                 votes.addcmul_(before, inside[:, None, None])
-            if node.depth or number:
-                votes = torch.where(counted, votes, now, out=votes)
-            now = votes
-            self.votes, self.certain = (
-                _put(self.votes, rows, votes),
-                _put(self.certain, rows, was_certain | settled),
-            )
+            now = torch.where(counted, votes, now, out=votes) if node.depth or number else votes
+            self.votes = put_last(self.votes, rows, now)
+            self.certain = put_last(self.certain, rows, was_certain | settled)
             yield Step(node, page, rows, entered, counted, page_certain)
 
     def _page_vote(self, page: Sequence[str], rows: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
         """The page's votes, (classes, levels, rows), and where some chart is certain, (levels, rows)."""
-        votes = self.levels.new_zeros(len(self.votes), len(level), len(rows))
-        total, heard = votes.new_zeros(1, *votes.shape[1:]), []
+        n_rows = rows.shape[0]
+        votes = self.levels.new_zeros(len(self.votes), len(level), n_rows)
+        total = votes.new_zeros(len(level), n_rows)
+        heard = []
         for name in page:
-            voter, (said, certainty) = self.voters[name], self.hear(name, rows)
-            first, ballot = voter.first.take(said), voter.certain_ballot(said, certainty, level)[None]
-            votes.scatter_add_(0, first.expand_as(ballot), ballot)
+            voter = self.voters[name]
+            said, certainty = self.hear(name, rows)
+            first = voter.first.take(said)
+            ballot = voter.certain_ballot(said, certainty, level)
+            votes.scatter_add_(0, first.expand(1, *ballot.shape), ballot[None])
             total += ballot
             heard.append((voter, said, first))
         # Where no chart is certain, all ballots count. They are the same at every level.
-        uncertain, alone = total[0].eq_(0), len(level) == 1
-        all_votes = votes[:, 0] if alone else votes.new_zeros(len(votes), len(rows))
+        uncertain = total.eq_(0)
+        has_one_level = len(level) == 1
+        all_votes = votes[:, 0] if has_one_level else votes.new_zeros(len(votes), n_rows)
         for voter, said, first in heard:
             weight = (voter.uncertain_weight / voter.size).take(said)[None]
-            if alone:
+            if has_one_level:
                 weight *= uncertain
             if voter.fine:
                 all_votes.scatter_add_(0, first[None], weight)
             else:
-                by_target = weight.new_zeros(len(voter.size) + 1, len(rows)).scatter_(0, said[None], weight)
+                by_target = weight.new_zeros(len(voter.size) + 1, n_rows).scatter_(0, said[None], weight)
                 all_votes += by_target.index_select(0, voter.owner)
-        return votes if alone else votes.addcmul_(all_votes[:, None], uncertain), uncertain == 0
-
-
-def _put(values: Tensor, rows: Tensor, new: Tensor) -> Tensor:
-    """The values with new ones at those positions. The old tensor may be changed."""
-    return new if len(rows) == values.shape[-1] else values.scatter_(-1, rows.expand_as(new), new)
+        if not has_one_level:
+            votes.addcmul_(all_votes[:, None], uncertain)
+        return votes, uncertain == 0
