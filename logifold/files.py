@@ -30,6 +30,12 @@ def local_path(path: str | os.PathLike[str], what: str) -> Path:
     return Path(path).expanduser()
 
 
+def natural_order(path: Path) -> list[str | int]:
+    """A key that sorts ``version_2`` before ``version_10``, and ``a.ckpt`` before ``a-v1.ckpt``."""
+    parts = re.split("([0-9]+)", path.with_suffix("").as_posix())
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)]
+
+
 def digest(*parts: bytes | memoryview) -> str:
     """The first 128 bits of SHA-256, in hexadecimal."""
     state = hashlib.sha256()

@@ -1,17 +1,21 @@
 """YAML as plain data: mappings, lists, and scalars that stay as they were typed."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from logifold.errors import LogifoldError
 from logifold.limits import MAX_MANIFEST_BYTES
 
 MAX_DEPTH = 16
-#: No manifest within the size limit can hold more values than this, unless aliases multiply them.
-MAX_VALUES = MAX_MANIFEST_BYTES // 2
-_TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map"))}
+#: The most values that the aliases of a manifest, and those of a config, may stand for.
+MAX_REPEATED = MAX_MANIFEST_BYTES // 2
+MAX_REPEATED_IN_CONFIG = 10_000
+_BARE = "bare"
+_TAGS = {_BARE, *(f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map"))}
+# libyaml parses fast. Its composer takes no limits, and overflows the C stack on deep nesting.
+_BASES: Any = (Composer, yaml.CBaseLoader) if yaml.__with_libyaml__ else (yaml.BaseLoader,)
 
 
 class Bare(str):
@@ -27,10 +31,7 @@ def parse(data: bytes) -> Any:
     {'classes': ['no', '010', '1.10']}
     """
     try:
-        # Events, unlike composed nodes, can be refused before deep nesting overflows the C stack.
-        events = yaml.parse(data, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-        composer = _Composer(events)
-        documents = [composer.value(next(events)) for e in events if isinstance(e, yaml.DocumentStartEvent)]
+        documents = [document for document in yaml.load_all(data, _Loader) if document != ""]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise LogifoldError(
@@ -39,64 +40,74 @@ def parse(data: bytes) -> Any:
         ) from error
     except yaml.YAMLError as error:
         raise LogifoldError("this is not YAML text in UTF-8. Save the manifest as UTF-8.") from error
-    documents = [document for document in documents if document != ""]
     if len(documents) > 1:
         raise LogifoldError("there are several YAML documents. Remove the `---` between them.")
     return documents[0] if documents else None
 
 
-class _Composer:
-    """PyYAML's loaders let a repeated key win silently, and set no limit on nesting or aliases."""
+def check_limits(text: str | bytes) -> None:
+    """Raise a `YAMLError` for a config whose aliases OmegaConf 2.3 would expand without bound."""
+    try:
+        _Loader(text, MAX_REPEATED_IN_CONFIG).get_single_node()
+    except LogifoldError as error:
+        raise yaml.YAMLError(str(error)) from error
 
-    def __init__(self, events: Iterator[Any]) -> None:
-        self.events = events
-        self.anchors: dict[str, tuple[Any, int]] = {}
-        self.count = 0
 
-    def value(self, event: Any, depth: int = 0) -> Any:
+class _Loader(*_BASES):  # type: ignore[misc]
+    """PyYAML's own loaders let a repeated key win silently, and set no limit on nesting or aliases."""
+
+    def __init__(self, text: str | bytes, most_repeated: int = MAX_REPEATED) -> None:
+        _BASES[-1].__init__(self, text)
+        Composer.__init__(self)  # type: ignore[arg-type]
+        self.most_repeated = most_repeated
+        self.depth = 0
+        self.n_written = 0
+        self.n_repeated = 0
+        #: How many values each anchor stands for, once it is complete.
+        self.sizes: dict[str | None, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: object) -> yaml.Node:
+        event = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(event)
-        if event.tag not in _TAGS:
-            raise _refusal(event, f"has the tag {event.tag!r}, but a manifest is plain data. Remove the tag.")
-        if depth > MAX_DEPTH:
+            if event.anchor not in self.sizes:
+                raise _refusal(
+                    event, f"uses *{event.anchor} before it is defined. If it is a name, quote it."
+                )
+            self.n_repeated += self.sizes[event.anchor]
+            if self.n_repeated > self.most_repeated:
+                raise _refusal(
+                    event, f"makes aliases expand past the limit of {self.most_repeated:,} values."
+                )
+            return super().compose_node(parent, index)
+        if self.depth > MAX_DEPTH:
             raise _refusal(event, f"is nested too deeply; the limit is {MAX_DEPTH} levels. Remove brackets.")
-        before = self.count
-        self.count += 1
-        value: Any
-        if isinstance(event, yaml.ScalarEvent):
-            value = event.value if event.style or event.tag else Bare(event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self.value(item, depth + 1) for item in self._until_end()]
-        else:
-            value = self._mapping(depth + 1)
-        if event.anchor:
-            self.anchors[event.anchor] = value, self.count - before
-        return value
+        # YAML lets an anchor be defined again, and PyYAML does not.
+        self.anchors.pop(event.anchor, None)
+        self.sizes.pop(event.anchor, None)
+        before = self.n_written + self.n_repeated
+        self.n_written += 1
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        self.sizes[event.anchor] = self.n_written + self.n_repeated - before
+        if isinstance(event, yaml.ScalarEvent) and not event.style and not event.tag:
+            node.tag = _BARE
+        return node
 
-    def _until_end(self) -> Iterator[Any]:
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
-            yield event
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag not in _TAGS:
+            raise _refusal(node, f"has the tag {node.tag!r}, but a manifest is plain data. Remove the tag.")
+        return Bare(node.value) if node.tag == _BARE else super().construct_object(node, deep)
 
-    def _alias(self, event: Any) -> Any:
-        if event.anchor not in self.anchors:
-            raise _refusal(event, f"uses *{event.anchor} before it is defined. If it is a name, quote it.")
-        value, size = self.anchors[event.anchor]
-        self.count += size
-        if self.count > MAX_VALUES:
-            raise _refusal(
-                event, f"has aliases that expand past the limit of {MAX_VALUES:,} values. Use fewer."
-            )
-        return value
-
-    def _mapping(self, depth: int) -> dict[str, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
-        for event in self._until_end():
-            key = self.value(event, depth)
+        for key_node, value_node in node.value:
+            key = self.construct_object(key_node)
             if not isinstance(key, str):
-                raise _refusal(event, "has a key that is not text. Quote a name that holds brackets.")
+                raise _refusal(key_node, "has a key that is not text. Quote a name that holds brackets.")
             if key in mapping:
-                raise _refusal(event, f"repeats the key `{key}`. Give each key once.")
-            mapping[key] = self.value(next(self.events), depth)
+                raise _refusal(key_node, f"repeats the key `{key}`. Give each key once.")
+            mapping[key] = self.construct_object(value_node)
         merged = mapping.pop("<<", [])
         for defaults in merged if isinstance(merged, list) else [merged]:
             if not isinstance(defaults, dict):
@@ -105,5 +116,6 @@ class _Composer:
         return mapping
 
 
-def _refusal(event: Any, fault: str) -> LogifoldError:
-    return LogifoldError(f"line {event.start_mark.line + 1} {fault}")
+def _refusal(place: Any, fault: str) -> LogifoldError:
+    """An error that names the line of an event or a node."""
+    return LogifoldError(f"line {place.start_mark.line + 1} {fault}")

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logifold.data.source import Rows, Source
+from logifold.data.source import ImageRows, Source
 from logifold.errors import LogifoldError, listing
 from logifold.limits import MAX_CLASSES
+from logifold.voting.labels import LabelReader, is_one_hot
 
 DOWNLOADS = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 # torchvision's own names hold slashes and spaces: "T-shirt/top", "0 - zero".
@@ -81,7 +82,7 @@ def _source(name: str, where: str, arrays: Mapping[str, np.ndarray]) -> Source:
                 f"y_{split}. Give one label for each image."
             )
     rows = {
-        split: Rows(pixels, positions[split], [f"{name}/{split}/{row}" for row in range(len(pixels))])
+        split: ImageRows(pixels, positions[split], [f"{name}/{split}/{row}" for row in range(len(pixels))])
         for split, pixels in ((s, _bytes(images[s], f"x_{s} of {where}")) for s in splits)
     }
     return Source(name, classes, rows)
@@ -123,7 +124,7 @@ def _labels(labels: np.ndarray, where: str) -> np.ndarray:
     if labels.dtype.kind in "buif" and np.isfinite(labels).all() and (labels.astype(float) % 1 == 0).all():
         if labels.ndim == 1:
             return labels.astype(np.int64)
-        if labels.ndim == 2 and labels.size and labels.min() >= 0 and (labels.sum(axis=1) == 1).all():
+        if labels.ndim == 2 and labels.size and is_one_hot(labels).all():
             return labels.argmax(axis=1)
     raise LogifoldError(
         f"{where} holds {labels.dtype} shaped {labels.shape}. Give one whole number or name for each image."
@@ -140,20 +141,12 @@ def _classes(
     """The class names, and each split's labels as positions among them."""
     if len({values.dtype.kind for values in labels.values()}) > 1:
         raise LogifoldError(f"{where} has names as labels in one split and numbers in another. Use one kind.")
-    used = np.unique(np.concatenate(list(labels.values())))
-    names = used if declared is None else declared.ravel()
+    names = np.unique(np.concatenate(list(labels.values()))) if declared is None else declared.ravel()
     classes = _text(names).tolist()
-    if len(set(classes)) != len(classes) or len(classes) > MAX_CLASSES:
-        raise LogifoldError(f"The classes of {where} must be distinct, and at most {MAX_CLASSES:,}.")
-    # As in a society, integer labels are names if the classes are integers, and positions otherwise.
-    keys = classes if used.dtype.kind == "U" else range(len(classes)) if names.dtype.kind in "US" else names
-    position = {key: index for index, key in enumerate(keys)}
-    if unknown := [label for label in used.tolist() if label not in position]:
-        raise LogifoldError(
-            f"{where} has the labels {listing(unknown)}, which are not among its {len(classes)} `classes`. "
-            "A label is a class's name, or its position from 0."
-        )
-    return classes, {
-        split: torch.tensor([position[label] for label in values.tolist()], dtype=torch.int64)
-        for split, values in labels.items()
-    }
+    if not 0 < len(set(classes)) == len(classes) <= MAX_CLASSES:
+        raise LogifoldError(f"The classes of {where} must be distinct, and from 1 to {MAX_CLASSES:,}.")
+    reader = LabelReader(_labels(names, f"`classes` of {where}").tolist())
+    try:
+        return classes, {split: reader(values) for split, values in labels.items()}
+    except LogifoldError as error:
+        raise LogifoldError(f"{where}: {error}") from error

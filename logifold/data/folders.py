@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from logifold.data.pixels import find_images, is_hidden
-from logifold.data.source import Rows, Source
+from logifold.data.source import ImageRows, Source
 from logifold.errors import LogifoldError, listing
 
 _SPLITS = {
@@ -29,7 +29,7 @@ def read_folder(folder: Path) -> Source:
     splits = {}
     for split, found in files.items():
         ids, names, paths = zip(*found, strict=True)
-        splits[split] = Rows(list(paths), torch.tensor([position[name] for name in names]), list(ids))
+        splits[split] = ImageRows(list(paths), torch.tensor([position[name] for name in names]), list(ids))
     return Source(folder.resolve().name, classes, splits)
 
 

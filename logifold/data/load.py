@@ -10,7 +10,7 @@ from logifold.data.folders import read_folder
 from logifold.data.images import ImageData, Images
 from logifold.data.pixels import check_memory
 from logifold.data.settings import DataSettings, Part
-from logifold.data.source import Rows, Source, stratified_order
+from logifold.data.source import ImageRows, Source, stratified_order
 from logifold.errors import LogifoldError, listing
 from logifold.files import local_path
 
@@ -68,7 +68,7 @@ def _find(name: str, root: Path) -> Source:
     )
 
 
-def _split(source: Source, part: Part, settings: DataSettings) -> dict[str, Rows]:
+def _split(source: Source, part: Part, settings: DataSettings) -> dict[str, ImageRows]:
     splits = dict(source.splits)
     for key, size in (("test", settings.test), ("val", part.val or settings.val)):
         if key not in splits:

@@ -11,7 +11,7 @@ from logifold.data.pixels import conform, natural_shape, read_images
 
 
 @dataclass
-class Rows:
+class ImageRows:
     """uint8 (rows, channels, height, width) images or their files, with (rows,) positions in the classes."""
 
     images: Tensor | list[Path]
@@ -21,12 +21,12 @@ class Rows:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: Tensor) -> "Rows":
+    def take(self, rows: Tensor) -> "ImageRows":
         """The rows at some positions, in their original order."""
         rows = rows.sort().values
         chosen = rows.tolist()
         images = self.images[rows] if isinstance(self.images, Tensor) else [self.images[i] for i in chosen]
-        return Rows(images, self.labels[rows], [self.sample_ids[i] for i in chosen])
+        return ImageRows(images, self.labels[rows], [self.sample_ids[i] for i in chosen])
 
     def pixels(self, shape: list[int]) -> Tensor:
         """The images at a [channels, height, width] shape. Files are read only now."""
@@ -43,7 +43,7 @@ class Source:
 
     name: str
     classes: list[str]
-    splits: dict[str, Rows]
+    splits: dict[str, ImageRows]
 
     def shape(self) -> list[int]:
         """The [channels, height, width] of the training images."""

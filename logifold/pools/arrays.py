@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 from logifold.errors import listing
 from logifold.pools.files import File
-from logifold.pools.rows import Rows, identified_rows
+from logifold.pools.rows import FileRows, identified_rows
 
 
-def read_array(file: File) -> tuple[np.ndarray, Rows]:
+def read_array(file: File) -> tuple[np.ndarray, FileRows]:
     """The file's array, shaped (rows, ...). That of a ``.npy`` file is mapped into memory, not read."""
     with file.reading():
         try:
@@ -32,7 +32,7 @@ def read_array(file: File) -> tuple[np.ndarray, Rows]:
                 "tensor or array instead; for names, `array.astype(str)`."
             ) from error
         if ids is None:
-            return array, Rows(file, len(array))
+            return array, FileRows(file, len(array))
         if ids.shape != (len(array),):
             raise file.refusal(f"{len(array):,} rows have ids shaped {ids.shape}. Save one id per row.")
         return array, identified_rows(file, as_text(ids))
@@ -59,7 +59,7 @@ def _choose(saved: Any, file: File) -> Any:
         return saved[next(iter(saved))]
     if file.key not in keys:
         fault = f"holds {len(keys)} arrays" if file.key is None else f"has no array {file.key!r}"
-        raise file.refusal(f"the file {fault}. Set `key` to one of: {listing(keys)}.")
+        raise file.refusal(f"the file {fault}. Set {file.setting('key')} to one of: {listing(keys)}.")
     return saved[keys[file.key]]
 
 
@@ -69,7 +69,8 @@ def _ids(saved: Any, file: File) -> np.ndarray | None:
         return None
     if file.id not in saved:
         raise file.refusal(
-            f"the file has no array {file.id!r}. Set `id` to false or one of: {listing(saved)}."
+            f"the file has no array {file.id!r}. Set {file.setting('id')} to false or one of: "
+            f"{listing(saved)}."
         )
     return _as_array(saved[file.id], file)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
+from itertools import chain
 
 from logifold.errors import listing
 from logifold.pools.cells import (
@@ -19,17 +20,23 @@ from logifold.pools.tables import Table
 
 def keyed_columns(table: Table) -> list[int] | None:
     """Those that `key` names, if it is meant for this table."""
-    key, names = table.file.key, table.names or []
-    if key is None:
+    file = table.file
+    if file.key is None:
         return None
-    patterns = [key] if key in names else [part.strip() for part in key.split(",")]
-    found = [[n for n, name in enumerate(names) if name == own or fnmatchcase(name, own)] for own in patterns]
-    if all(found):
-        return list(dict.fromkeys(column for own in found for column in own))
-    if table.file.key_is_default:
+    names = table.names or []
+    patterns = [file.key] if file.key in names else [part.strip() for part in file.key.split(",")]
+    matches = [
+        [column for column, name in enumerate(names) if name == pattern or fnmatchcase(name, pattern)]
+        for pattern in patterns
+    ]
+    if all(matches):
+        return list(dict.fromkeys(chain.from_iterable(matches)))
+    if file.key_is_default:
         return None
     has = f"Its columns are {listing(names, 20)}" if names else "It has no header"
-    raise table.file.refusal(f"there is no column {key!r}. {has}. Correct `key`, or leave it out.")
+    raise file.refusal(
+        f"there is no column {file.key!r}. {has}. Correct {file.setting('key')}, or leave it out."
+    )
 
 
 def is_measured(table: Table, column: int) -> bool:
@@ -64,17 +71,21 @@ def class_columns(
     names = {table.names[column]: column for column in columns}
     found = {}
     for start, end in affixes(list(names), targets):
-        own = [names[start + target[0] + end] for target in targets]
-        others = [name for name, column in names.items() if column not in own and is_measured(table, column)]
+        outputs = [names[start + target[0] + end] for target in targets]
+        others = [
+            name for name, column in names.items() if column not in outputs and is_measured(table, column)
+        ]
         # Another such column of outputs means that the chart has more targets than it declares.
         if start or end:
             rivals = [name for name in others if name.startswith(start) and name.endswith(end)]
         else:
             rivals = [name for name in others if name in classes or not is_named(name, SCORE_NAMES)]
-        if any(is_measured(table, column) for column in own) and not rivals:
-            found[f"{start}*{end}"] = sorted(own)
+        if any(is_measured(table, column) for column in outputs) and not rivals:
+            found[f"{start}*{end}"] = sorted(outputs)
     if len(found) > 1:
-        raise table.file.refusal(f"the outputs could be any of {listing(found)}. Choose one with `key`.")
+        raise table.file.refusal(
+            f"the outputs could be any of {listing(found)}. Choose one with {table.file.setting('key')}."
+        )
     return next(iter(found.values()), None)
 
 
@@ -84,16 +95,13 @@ def refuse_labels_as_logits(table: Table, columns: list[int], classes: Collectio
         return
     for column in columns:
         cells = table.head[column]
-        few = (
-            len(cells) >= 8 and 1 < len(set(cells)) <= max(len(classes), 2) and not is_measured(table, column)
-        )
-        if (
-            few
-            and table.name(column) not in classes
-            and not any("inf" in cell.lower() or "nan" in cell.lower() for cell in cells)
-        ):
+        has_few_values = len(cells) >= 8 and 1 < len(set(cells)) <= max(len(classes), 2)
+        is_finite = not any("inf" in cell.lower() or "nan" in cell.lower() for cell in cells)
+        is_whole = is_finite and not is_measured(table, column)
+        if has_few_values and is_whole and table.name(column) not in classes:
             others = [table.name(other) for other in columns if other != column]
-            remedy = f"Name the outputs, among {listing(others)}, with `key`" if table.names else "Remove it"
+            naming = f"Name the outputs, among {listing(others)}, with {table.file.setting('key')}"
+            remedy = naming if table.names else "Remove it"
             raise table.file.refusal(
                 f"the column {table.name(column) or column!r} holds only {listing(sorted(set(cells)))}, "
                 f"like labels and unlike logits. {remedy}."

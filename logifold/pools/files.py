@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from logifold.errors import LogifoldError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 FORMATS = {
     ".npy": "NumPy",
@@ -36,6 +39,7 @@ class File:
         key_is_default: Whether the key was given for all the files, and so need not suit this one.
         groups: The column, beside the labels, of each row's group.
         frame: A data frame that is read in place of the file.
+        typed_prefix: If the settings were typed on a command line, what their names start with there.
     """
 
     path: Path
@@ -47,18 +51,37 @@ class File:
     key: str | None = None
     key_is_default: bool = False
     groups: str | None = None
-    frame: Any = field(default=None, compare=False, repr=False)
+    frame: "DataFrame | None" = field(default=None, compare=False, repr=False)
+    typed_prefix: str | None = None
 
     def __post_init__(self) -> None:
         if self.header is not None and not isinstance(self.header, bool):
-            raise self.refusal(f"`header` must be true or false, not {self.header!r}.")
+            raise self.refusal(f"{self.setting('header')} must be true or false, not {self.header!r}.")
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise self.refusal(
-                f'`separator` must be one character, such as ";" or "\\t", not {self.separator!r}.'
+                f'{self.setting("separator")} must be one character, such as ";" or "\\t", '
+                f"not {self.separator!r}."
             )
 
     def __str__(self) -> str:
         return f"{self.owner} ({self.path})"
+
+    def setting(self, name: str, value: str | None = None) -> str:
+        """One of the file's settings as its user would write it, for a message.
+
+        >>> File(Path("y.csv"), "Labels").setting("id", "0")
+        '`id: 0`'
+        >>> File(Path("y.csv"), "Labels", typed_prefix="labels_").setting("id", "0")
+        '`labels_id=0`'
+        """
+        if self.typed_prefix is not None:
+            return f"`{self.typed_prefix}{name}={value or ''}`"
+        return f"`{name}`" if value is None else f"`{name}: {value}`"
+
+    @property
+    def layout_settings(self) -> str:
+        """The settings that say how a text file is laid out, for a message."""
+        return f"{self.setting('header')}, {self.setting('id')} or {self.setting('separator')}"
 
     def refusal(self, reason: str) -> LogifoldError:
         """An error that names the chart and the file."""

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +16,10 @@ from logifold.pools.cells import LABEL_NAMES, TRUTH_VALUES, counts_from, is_name
 from logifold.pools.choosing import is_measured
 from logifold.pools.columns import match_columns
 from logifold.pools.files import File
-from logifold.pools.rows import Rows
+from logifold.pools.rows import FileRows
 from logifold.pools.table_files import read_table
 from logifold.pools.tables import Table
+from logifold.voting.labels import LabelReader, is_one_hot
 from logifold.voting.targets import ClassName, check_classes
 
 # A leading zero marks a name, such as 010, and never a position.
@@ -34,19 +35,22 @@ def read_labels(
     id: str | int | None = None,
     separator: str | None = None,
     key: str | None = None,
+    typed_prefix: str | None = None,
 ) -> tuple[Tensor, list[str] | None]:
     """Read one file of labels: names, positions or one-hot rows.
 
     Returns (rows,) positions in ``classes``, and the rows' ids if the file has any. The keywords are those of
-    a manifest.
+    `File`.
     """
-    file = File(Path(path), "Labels", header=header, id=id, separator=separator, key=key)
+    file = File(
+        Path(path), "Labels", header=header, id=id, separator=separator, key=key, typed_prefix=typed_prefix
+    )
     file.require()
     labels, rows = label_positions(file, classes)
     return labels, rows.ids
 
 
-def label_positions(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Rows]:
+def label_positions(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, FileRows]:
     """The file's labels as (rows,) positions in ``classes``."""
     if file.is_table:
         return _table_labels(file, classes)
@@ -69,8 +73,9 @@ def listed_classes(files: Sequence[File]) -> tuple[ClassName, ...]:
     for file in files:
         if not file.is_table:
             raise file.refusal("the classes cannot be told from an array. List them with `classes`.")
-        table = read_table(file, (), is_header=lambda *_: True, floats=True)
-        if len(chosen := named_label_columns(table, table.other_columns(), ())) != 1:
+        table = read_table(file, (), is_header=lambda *_: True)
+        chosen = named_label_columns(table, table.other_columns(), ())
+        if len(chosen) != 1:
             raise file.refusal(
                 f"it is not clear which of the columns {listing(table.names or (), 20)} holds the labels. "
                 "Name it with `label`, or give a file of them as `labels`."
@@ -103,47 +108,51 @@ def _positions(
     may_be_names: bool,
     lines: Sequence[int] | None = None,
 ) -> Tensor:
-    distinct = dict.fromkeys(cells)
-    names = {str(name): position for position, name in enumerate(classes)}
-    plain = {_plain(name): position for name, position in names.items()}
-    readings = [{cell: names.get(cell, plain.get(_plain(cell))) for cell in distinct}] if may_be_names else []
-    if isinstance(classes[0], int):
-        integers: dict[object, int] = {name: position for position, name in enumerate(classes)}
-        remedy = "Use the classes themselves, since they are integers"
-    else:
-        integers = {position: position for position in range(len(classes))}
-        remedy = f"Use names throughout, or positions from 0 to {len(classes) - 1}"
-        # Where the classes are called true and false, a truth value is its name and not a position.
-        folded = {name.lower(): position for name, position in names.items()}
-        if TRUTH_VALUES.keys() <= folded.keys() and all(cell.lower() in TRUTH_VALUES for cell in distinct):
-            readings.append({cell: folded[cell.lower()] for cell in distinct})
-    readings.append({cell: integers.get(_integer(cell)) for cell in distinct})
-    best = min(readings, key=lambda reading: sum(position is None for position in reading.values()))
-    if unknown := [cell for cell, position in best.items() if position is None]:
-        row = cells.index(unknown[0])
-        place = f"line {lines[row]}" if lines else f"row {row}"
-        raise file.refusal(
-            f"{place} has an unknown class: {listing(c[:40] for c in unknown)}. "
-            f"The classes are {listing(classes)}. {remedy}"
-            + (
-                "; and remove any title or notes, or set `header` or `separator`."
-                if file.format == "CSV"
-                else "."
-            )
+    """The (rows,) positions of labels that were saved as text."""
+    reader = LabelReader(classes)
+    readings = [
+        {cell: reader.position(label) for cell, label in labels.items()}
+        for labels in _spellings(dict.fromkeys(cells), classes, may_be_names)
+    ]
+    best = min(readings, key=lambda reading: list(reading.values()).count(None))
+    unknown = [cell for cell, position in best.items() if position is None]
+    if not unknown:
+        return torch.tensor([best[cell] for cell in cells])
+    row = cells.index(unknown[0])
+    place = f"line {lines[row]}" if lines else f"row {row}"
+    message = f"{place} has an unknown class: {listing(cell[:40] for cell in unknown)}. {reader.remedy}"
+    if file.format == "CSV":
+        message += (
+            f" Remove any title or notes, or set {file.setting('header')} or {file.setting('separator')}."
         )
-    return torch.tensor([best[cell] for cell in cells])
+    raise file.refusal(message)
+
+
+def _spellings(
+    cells: Collection[str], classes: Sequence[ClassName], may_be_names: bool
+) -> Iterator[Mapping[str, ClassName | None]]:
+    """The label that each cell spells, in each way that a whole column can be read, the plainest first."""
+    names = [str(name) for name in classes]
+    if may_be_names:
+        exact = set(names)
+        by_looks = {_plain(name): name for name in names}
+        yield {cell: cell if cell in exact else by_looks.get(_plain(cell)) for cell in cells}
+    # Where the classes are called true and false, a truth value is its name and not a position.
+    by_lower = {name.lower(): name for name in names}
+    if TRUTH_VALUES.keys() <= by_lower.keys() and all(cell.lower() in TRUTH_VALUES for cell in cells):
+        yield {cell: by_lower[cell.lower()] for cell in cells}
+    yield {cell: _integer(cell) for cell in cells}
 
 
 def _hot_columns(values: np.ndarray, file: File) -> Tensor:
     """The (rows,) columns that hold the ones of (rows, columns) one-hot rows."""
-    hot = values == 1
-    wrong = (hot.sum(1) != 1) | ((values != 0).sum(1) != 1)
+    wrong = ~is_one_hot(values)
     if wrong.any():
-        other = ", or name the one column of labels with `key`" if file.is_table else ""
+        other = f", or name the one column of labels with {file.setting('key')}" if file.is_table else ""
         raise file.refusal(
             f"row {wrong.argmax()} is not one-hot. Give each row a single 1 among zeros{other}."
         )
-    return torch.tensor(hot.argmax(1))
+    return torch.tensor(values.argmax(1))
 
 
 def _is_flag(cell: str) -> bool:
@@ -171,10 +180,10 @@ def _is_header(classes: Collection[str], first: list[str], later: list[list[str]
     )
 
 
-def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Rows]:
+def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, FileRows]:
     names = [str(name).strip() for name in classes]
     known = set(names)
-    table = read_table(file, known, is_header=partial(_is_header, known), floats=True)
+    table = read_table(file, known, partial(_is_header, known))
     columns = [
         column for column in table.other_columns() if file.groups is None or table.name(column) != file.groups
     ]
@@ -188,15 +197,13 @@ def _table_labels(file: File, classes: Sequence[ClassName]) -> tuple[Tensor, Row
     if len(chosen) == 1:
         name = table.name(chosen[0])
         is_flags = all(map(_is_flag, table.head[chosen[0]]))
-        if (
-            name in known
-            and not is_number(name or "")
-            and names[1:] != [name]
-            and (is_flags or len(table.head) == 1)
-        ):
+        # One column of flags under the second of two classes is a whole set of labels.
+        is_class = name in known and not is_number(name or "") and names[1:] != [name]
+        if is_class and (is_flags or len(table.head) == 1):
             raise file.refusal(
                 f"the only column is named after the class {name!r}, like a part of one-hot rows. "
-                "Save a column for every class, or call this one `label`, or set `header: false`."
+                f"Save a column for every class, or call this one `label`, or set "
+                f"{file.setting('header', 'false')}."
             )
         is_text = table.columns[chosen[0]].dtype.kind not in "iuf"
         labels = _positions(table.text(chosen[0]), classes, file, may_be_names=is_text, lines=table.lines)
@@ -240,11 +247,11 @@ def _label_columns(table: Table, columns: list[int], classes: Collection[str]) -
     if table.names is None:
         raise table.file.refusal(
             f"there are {len(columns)} columns. Save one column of labels or one-hot rows, with at most one "
-            "column of ids that all differ; or set `header`, `id` or `separator`."
+            f"column of ids that all differ; or set {table.file.layout_settings}."
         )
     raise table.file.refusal(
         f"it is not clear which of the columns {listing(table.names, 20)} holds the labels. Name it with "
-        f"`key`, or save one-hot rows of zeros and ones."
+        f"{table.file.setting('key')}, or save one-hot rows of zeros and ones."
     )
 
 

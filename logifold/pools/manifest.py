@@ -4,11 +4,11 @@ import glob
 import re
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from logifold.errors import LogifoldError
+from logifold.files import natural_order
 from logifold.limits import MAX_CHARTS, MAX_FOLDS, MAX_MANIFEST_BYTES, MAX_NAME_LENGTH
 from logifold.plain_yaml import Bare, parse
 from logifold.pools.files import File
@@ -160,8 +160,7 @@ def matching_paths(folder: Path, name: str) -> list[Path]:
     found = [folder / path for path in glob.glob(name, root_dir=folder)]  # noqa: PTH207
     if len(found) > MAX_FOLDS:
         raise LogifoldError(f"{name!r} matches {len(found):,} files; the limit is {MAX_FOLDS} folds.")
-    digits = partial(re.sub, "[0-9]+", lambda number: number[0].zfill(20))
-    return sorted(found, key=lambda path: digits(str(path))) or [folder / name]
+    return sorted(sorted(found), key=natural_order) or [folder / name]
 
 
 def _files(entry: dict[str, Any], split: str, folder: Path, owner: str) -> list[File]:

@@ -20,7 +20,7 @@ from logifold.pools.cells import (
 from logifold.pools.choosing import bystanders, class_columns, keyed_columns, refuse_labels_as_logits
 from logifold.pools.columns import TextTargets, match_columns, stands_for_first
 from logifold.pools.files import File
-from logifold.pools.rows import Rows
+from logifold.pools.rows import FileRows
 from logifold.pools.table_files import read_table
 from logifold.pools.tables import DECIMAL_COMMAS, Table
 from logifold.voting.outputs import to_logits
@@ -29,7 +29,7 @@ from logifold.voting.targets import ClassName
 
 def file_logits(
     file: File, targets: Sequence[Sequence[ClassName]], *, kind: str, classes: Sequence[ClassName]
-) -> tuple[Tensor, Rows]:
+) -> tuple[Tensor, FileRows]:
     """A table or an array as (rows, targets) logits."""
     if file.is_table:
         return table_logits(file, targets, kind=kind, classes=classes)
@@ -44,29 +44,33 @@ def array_logits(array: np.ndarray, file: File, *, kind: str, n_targets: int, fi
 
 def table_logits(
     file: File, targets: Sequence[Sequence[ClassName]], *, kind: str, classes: Sequence[ClassName]
-) -> tuple[Tensor, Rows]:
+) -> tuple[Tensor, FileRows]:
     """Read a CSV or Parquet file as (rows, targets) logits, with the columns in the order of the targets."""
     named = [[str(name).strip() for name in target] for target in targets]
     known = {str(name).strip() for name in classes}.union(*named)
-    table = read_table(file, known, is_header=partial(_is_header, file, known), floats=True)
-    columns, keyed = table.other_columns(), keyed_columns(table)
-    if chosen := keyed or class_columns(table, columns, named, known):
+    table = read_table(file, known, partial(_is_header, file, known))
+    columns = table.other_columns()
+    keyed = keyed_columns(table)
+    chosen = keyed or class_columns(table, columns, named, known)
+    if chosen:
         others = [column for column in columns if column not in chosen]
-        columns, others = (
-            chosen,
-            [column for column in others if column not in bystanders(table, others, known)],
-        )
+        beside = bystanders(table, others, known)
+        others = [column for column in others if column not in beside]
+        columns = chosen
         ids = table.named_as_ids(others, known) or table.varied(others)
     else:
         # A table of nothing but predicted classes is refused for its cells.
         beside = bystanders(table, columns, known)
         columns = [column for column in columns if column not in beside] or columns
-        ids, remarks = table.named_as_ids(columns, known), _remarks(table, columns, named, known)
+        ids = table.named_as_ids(columns, known)
+        remarks = _remarks(table, columns, named, known)
         columns = [column for column in columns if column not in ids and column not in remarks]
         ids = ids or table.varied(remarks) or _numeric_id(table, columns, len(targets), known)
         columns = [column for column in columns if column not in ids]
     if not columns:
-        raise file.refusal("there is no column of outputs. Save one per target, or set `separator`.")
+        raise file.refusal(
+            f"there is no column of outputs. Save one per target, or set {file.setting('separator')}."
+        )
     values = [table.numbers(column) for column in columns]
     _refuse_split_decimals(table)
     _require_width(table, columns, named, known)
@@ -79,7 +83,8 @@ def table_logits(
             flip = stands_for_first(names[0], named, known, file)
         else:
             values = [values[column] for column in match_columns(names, named, known, file)]
-    array, rows = np.stack(values, axis=1), table.rows(len(values[0]), ids)
+    array = np.stack(values, axis=1)
+    rows = table.rows(len(array), ids)
     # The table's own copy of the outputs goes before the logits are made.
     del table, values
     logits = array_logits(array, file, kind=kind, n_targets=len(targets))
@@ -101,7 +106,7 @@ def _is_header(file: File, classes: Collection[str], first: list[str], later: li
     ):
         raise file.refusal(
             f"the first line, {listing(first)}, could be a header or a row of outputs. "
-            "Set `header: true` or `header: false`."
+            f"Set {file.setting('header', 'true')} or {file.setting('header', 'false')}."
         )
     return False
 
@@ -120,19 +125,20 @@ def _numeric_id(table: Table, columns: list[int], n_targets: int, classes: Colle
     """The first column, if it is one too many and its cells show it to be an id."""
     if len(columns) < 2 or table.declared_id() is not None or table.name(columns[0]) in classes:
         return []
-    first, cells = columns[0], table.head[columns[0]]
+    file = table.file
+    cells = table.head[columns[0]]
     if len(set(cells)) < min(len(cells), 3) or not all(map(is_whole, cells)):
         return []
     if counts_from(cells) is None and not any(
         is_fraction(c) for other in columns[1:] for c in table.head[other]
     ):
         return []
-    if len(columns) == n_targets and len(cells) > 2 and table.file.id is None:
-        raise table.file.refusal(
-            f"the first column, {listing(cells, 3)}, could be an id or an output. Set `id: 0` if it is an "
-            "id, or `id: false` if it is an output."
+    if len(columns) == n_targets and len(cells) > 2 and file.id is None:
+        raise file.refusal(
+            f"the first column, {listing(cells, 3)}, could be an id or an output. Set "
+            f"{file.setting('id', '0')} if it is an id, or {file.setting('id', 'false')} if it is an output."
         )
-    return [first] if len(columns) == n_targets + 1 else []
+    return columns[:1] if len(columns) == n_targets + 1 else []
 
 
 def _refuse_split_decimals(table: Table) -> None:
@@ -141,9 +147,10 @@ def _refuse_split_decimals(table: Table) -> None:
         return
     units, decimals = table.head
     if all(map(is_whole, units)) and all(map(str.isdecimal, decimals)) and not set(decimals) <= {"0", "1"}:
+        setting = table.file.setting("separator", '","')
         raise table.file.refusal(
             f"'{units[0]},{decimals[0]}' could be one number or two. {DECIMAL_COMMAS} "
-            'If these are two columns, set `separator: ","`.'
+            f"If these are two columns, set {setting}."
         )
 
 
@@ -155,11 +162,11 @@ def _require_width(table: Table, columns: list[int], targets: TextTargets, class
         remedy = f"List the header's classes, {listing(names)}, as the chart's `targets`."
     elif len(columns) > len(targets):
         extra = [name for name in names if name not in classes]
+        among = f" (among {listing(extra, 20)})" if extra else ""
         remedy = (
-            f"Remove the columns that are not outputs{f' (among {listing(extra, 20)})' if extra else ''}, "
-        )
-        remedy += (
-            "pick the outputs with `key`, name an id column with `id`, or declare one target per output."
+            f"Remove the columns that are not outputs{among}, pick the outputs with "
+            f"{table.file.setting('key')}, name an id column with {table.file.setting('id')}, or declare "
+            "one target per output."
         )
     else:
         # Where the classes are read from the labels, one mistyped label makes a class too many.

@@ -13,9 +13,9 @@ from logifold.pools.labels import label_positions
 from logifold.pools.manifest import Manifest, read_manifest
 from logifold.pools.output_cache import OutputCache, Reader
 from logifold.pools.outputs import file_logits
-from logifold.pools.rows import Rows, align, require_order_of_labels, stacked
+from logifold.pools.rows import FileRows, align, require_order_of_labels, stacked
 from logifold.voting.evidence import Evidence, mark_groups
-from logifold.voting.outputs import LazyLogits, Logits, require_same_kind
+from logifold.voting.outputs import LazyLogits, Logits, mean_of_folds, require_same_kind
 from logifold.voting.promise.row_checks import (
     require_home_rows,
     warn_if_chance,
@@ -23,8 +23,6 @@ from logifold.voting.promise.row_checks import (
     warn_of_rows,
 )
 from logifold.voting.targets import name_targets, owners
-
-_FLOOR = -14.0
 
 
 @dataclass(frozen=True)
@@ -85,15 +83,16 @@ def load_pool(manifest: Manifest, seed: int = 0, out_of_fold: bool = False) -> P
 
 def _read_split(
     manifest: Manifest, split: str, cache: OutputCache
-) -> tuple[LazyLogits, Tensor | None, Rows, Tensor | None]:
+) -> tuple[LazyLogits, Tensor | None, FileRows, Tensor | None]:
     """The logits, the labels and the rows, and the positions that give the first chart's order."""
-    files: list[Rows] = []
+    files: list[FileRows] = []
     labels = None
     if split in manifest.labels:
-        parts, own = zip(
+        parts, label_rows = zip(
             *(label_positions(file, manifest.atlas.classes) for file in manifest.labels[split]), strict=True
         )
-        labels, files = torch.cat(parts), [stacked(own) if len(own) > 1 else own[0]]
+        labels = torch.cat(parts)
+        files.append(stacked(label_rows) if len(label_rows) > 1 else label_rows[0])
         if files[0].file.groups is not None and files[0].groups is None:
             raise files[0].file.refusal("`groups` names a column, so the labels must be a table.")
     readers: dict[str, Reader] = {}
@@ -121,24 +120,26 @@ def _read_split(
     return LazyLogits(readers, whole.count, read), labels, whole, back
 
 
-def _read_chart(manifest: Manifest, split: str, name: str, cache: OutputCache) -> tuple[Reader, Rows]:
-    files, kind = manifest.outputs[split][name], manifest.kinds[name]
-    classes, targets = manifest.atlas.classes, manifest.atlas.charts[name]
+def _read_chart(manifest: Manifest, split: str, name: str, cache: OutputCache) -> tuple[Reader, FileRows]:
+    files = manifest.outputs[split][name]
+    kind = manifest.kinds[name]
+    classes = manifest.atlas.classes
+    targets = manifest.atlas.charts[name]
     if len(files) == 1 and not files[0].is_table:
         array, rows = read_array(files[0])
         return cache.put_array(array, files[0], kind=kind, n_targets=len(targets)), rows
     named = name_targets(classes, targets)
-    parts, own = zip(*(file_logits(file, named, kind=kind, classes=classes) for file in files), strict=True)
-    if len(files) == 1:
-        return cache.put(parts[0], files[0]), own[0]
-    if split == "val" or (own[0].ids and own[1].ids and set(own[0].ids).isdisjoint(own[1].ids)):
-        return cache.put(torch.cat(parts), files[0]), stacked(own)
-    # Every fold has answered all the test rows. Their logits are averaged, as those of `Folds` are.
-    ids, orders = align(own, labelled=False)
-    ordered = (part if order is None else part[order] for part, order in zip(parts, orders, strict=True))
-    if kind != "logits":
-        # One fold's exact zero must not veto what the others are sure of.
-        ordered = (part.clamp(min=_FLOOR) for part in ordered)
-    return cache.put(torch.stack([part.double() for part in ordered]).mean(0), files[0]), replace(
-        own[0], ids=ids
+    folds, fold_rows = zip(
+        *(file_logits(file, named, kind=kind, classes=classes) for file in files), strict=True
     )
+    if len(files) == 1:
+        return cache.put(folds[0], files[0]), fold_rows[0]
+    first, second = fold_rows[:2]
+    answer_other_rows = first.ids and second.ids and set(first.ids).isdisjoint(second.ids)
+    if split == "val" or answer_other_rows:
+        return cache.put(torch.cat(folds), files[0]), stacked(fold_rows)
+    # Every fold has answered all the test rows.
+    ids, orders = align(fold_rows, labelled=False)
+    ordered = [fold if order is None else fold[order] for fold, order in zip(folds, orders, strict=True)]
+    mean = mean_of_folds([fold.double() for fold in ordered], kind)
+    return cache.put(mean, files[0]), replace(first, ids=ids)

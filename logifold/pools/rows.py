@@ -14,7 +14,7 @@ from logifold.pools.files import File
 
 
 @dataclass(frozen=True)
-class Rows:
+class FileRows:
     """What is known of a file's rows.
 
     Attributes:
@@ -36,9 +36,12 @@ class Rows:
     groups: list[str] | None = None
 
 
-def identified_rows(file: File, ids: list[str], note: str = "") -> Rows:
+def identified_rows(file: File, ids: list[str], note: str = "") -> FileRows:
     """Rows that each have an id of their own."""
-    remedy = "Give each row its own id, name another column with `id`, or set `id: false`."
+    remedy = (
+        f"Give each row its own id, name another column with {file.setting('id')}, or set "
+        f"{file.setting('id', 'false')}."
+    )
     # One missing value is enough for pandas to turn a column of integers into floats.
     if all(name.endswith(".0") for name in ids):
         ids = [name.removesuffix(".0") for name in ids]
@@ -48,12 +51,13 @@ def identified_rows(file: File, ids: list[str], note: str = "") -> Rows:
         repeated = [name for name, count in Counter(ids).items() if count > 1]
         raise file.refusal(f"the id {listing(repeated, 3)} is on several rows. {remedy}")
     # Every chart repeats the same ids, so they are stored once.
-    return Rows(file, len(ids), [sys.intern(name) for name in ids], note=note)
+    return FileRows(file, len(ids), [sys.intern(name) for name in ids], note=note)
 
 
-def stacked(parts: Sequence[Rows]) -> Rows:
+def stacked(parts: Sequence[FileRows]) -> FileRows:
     """The rows of several folds' files, end to end."""
-    first, place = parts[0], dict[str, File]()
+    first = parts[0]
+    place: dict[str, File] = {}
     if len({part.ids is None for part in parts}) > 1:
         raise first.file.refusal(
             "only some of the folds' files have ids. Give them all ids, or set `id: false`."
@@ -66,7 +70,7 @@ def stacked(parts: Sequence[Rows]) -> Rows:
             )
         place |= dict.fromkeys(part.ids or (), part.file)
     groups = first.groups and [group for part in parts for group in part.groups or ()]
-    return Rows(
+    return FileRows(
         first.file,
         sum(part.count for part in parts),
         first.ids and list(place),
@@ -92,12 +96,12 @@ def order_by_id(ids: Sequence[str], wanted: Sequence[str], source: str, other: s
     if faults:
         raise LogifoldError(
             f"{source} {' and '.join(faults)}, compared with {other}. Save the same rows in both, or set "
-            "`id: false` if they are in the same order and only named differently."
+            "`id` to false if they are in the same order and only named differently."
         )
     return torch.tensor([place[name] for name in wanted])
 
 
-def align(files: Sequence[Rows], labelled: bool) -> tuple[list[str] | None, list[Tensor | None]]:
+def align(files: Sequence[FileRows], labelled: bool) -> tuple[list[str] | None, list[Tensor | None]]:
     """The split's ids, and for each file the (rows,) positions that put it in their order, if it is not.
 
     If ``labelled``, the first file is the labels. The first file with ids sets the order.
@@ -144,7 +148,7 @@ def require_order_of_labels(file: File, said: Tensor, truth: Tensor, orders: Map
     )
 
 
-def _require_count(rows: Rows, other: Rows) -> None:
+def _require_count(rows: FileRows, other: FileRows) -> None:
     if rows.count != other.count:
         notes = f"{rows.note}{other.note}" if abs(rows.count - other.count) == 1 else ""
         raise LogifoldError(
@@ -153,7 +157,7 @@ def _require_count(rows: Rows, other: Rows) -> None:
         )
 
 
-def _require_plain_index(rows: Rows, first: Rows) -> None:
+def _require_plain_index(rows: FileRows, first: FileRows) -> None:
     """Refuse a counting index when the ids elsewhere are the same numbers in another order."""
     if rows.numbered_from is None or first.ids is None:
         return

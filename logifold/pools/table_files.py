@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,70 +23,76 @@ _SAMPLE_CHARACTERS = 2**14
 _TITLE_LINES = 5
 
 
-def read_table(
-    file: File,
-    classes: Collection[str],
-    *,
-    is_header: Callable[[list[str], list[list[str]]], bool],
-    floats: bool,
-) -> Table:
-    """The file's table. Unless `header` is set, ``is_header(first row, later rows)`` decides if it has one.
+#: Whether the first row is a header, given that row and some later ones.
+HeaderTest = Callable[[list[str], list[list[str]]], bool]
 
-    With ``floats``, a CSV file's columns of outputs become numbers as they are read, to save memory.
-    """
+
+class _Row(NamedTuple):
+    line: int
+    #: How many cells were written, with the empty last ones that ``cells`` leaves out.
+    width: int
+    cells: list[str]
+
+
+def read_table(file: File, classes: Collection[str], is_header: HeaderTest) -> Table:
+    """The file's table. Unless `header` is set, ``is_header`` decides if it has one."""
     with file.reading():
         if file.format == "Parquet":
             import pandas as pd
 
-            return without_totals(
-                frame_table(pd.read_parquet(file.path) if file.frame is None else file.frame, file), classes
-            )
-        separator = file.separator or _sniff(file, classes)
-        rows = _rows(file, separator, classes)
-        start = [(line, [cell.strip() for cell in cells]) for line, cells in islice(rows, HEAD_ROWS)]
-        first, *later = (cells for _, cells in start)
-        header = is_header(first, later) if file.header is None else file.header
-        if header and not later:
-            raise file.refusal("there are no rows below the header. Save one row per input.")
-        head = [list(cells) for cells in zip(*(later if header else [first, *later]), strict=True)]
-        numeric = [
-            floats
-            and name != file.id
-            and mostly([*map(is_fraction, cells)])
-            and any(map(is_between_integers, cells))
-            for name, cells in zip(first, head, strict=True)
-        ]
-        lines, columns = _columns(chain(start[header:], rows), numeric, separator in COMMA_SEPARATORS)
-    read_as, setting = ("a header", "false") if header else ("data", "true")
+            table = frame_table(pd.read_parquet(file.path) if file.frame is None else file.frame, file)
+        else:
+            table = _text_table(file, classes, is_header)
+        return without_totals(table, classes)
+
+
+def _text_table(file: File, classes: Collection[str], is_header: HeaderTest) -> Table:
+    separator = file.separator or _sniff(file, classes)
+    rows = _rows(file, separator, classes)
+    start = [(line, [cell.strip() for cell in cells]) for line, cells in islice(rows, HEAD_ROWS)]
+    first, *later = (cells for _, cells in start)
+    has_header = is_header(first, later) if file.header is None else file.header
+    if has_header and not later:
+        raise file.refusal("there are no rows below the header. Save one row per input.")
+    head = [list(cells) for cells in zip(*(later if has_header else [first, *later]), strict=True)]
+    numeric = [name != file.id and _are_outputs(cells) for name, cells in zip(first, head, strict=True)]
+    lines, columns = _columns(chain(start[has_header:], rows), numeric, separator in COMMA_SEPARATORS)
+    read_as = "a header" if has_header else "data"
     note = (
         f" The first line of {file.path.name}, starting {first[0][:40]!r}, was read as {read_as}; "
-        f"if it is not, set `header: {setting}`."
+        f"if it is not, set {file.setting('header', 'false' if has_header else 'true')}."
     )
-    names = first if header else None
-    table = Table(
+    names = first if has_header else None
+    return Table(
         file=file, names=names, columns=columns, head=head, lines=lines, separator=separator, note=note
     )
-    return without_totals(table, classes)
+
+
+def _are_outputs(cells: list[str]) -> bool:
+    return mostly([is_fraction(cell) for cell in cells]) and any(map(is_between_integers, cells))
 
 
 def _rows(file: File, separator: str, classes: Collection[str]) -> Iterator[tuple[int, list[str]]]:
     """Line numbers and rows of one width, without the empty rows and last columns that spreadsheets leave."""
-    # Not `pandas.read_csv`, which silently pads a short row and joins what a stray quote divides.
+    # The standard library splits the cells, since pandas and pyarrow both read `"1"5` as 15. pandas also pads
+    # a short row, and pyarrow refuses columns lined up with spaces, and rows that differ in empty last cells.
     with file.path.open(encoding="utf-8-sig", newline="") as text:
         reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
-        written = ((reader.line_num, len(cells), cells) for cells in reader)
-        rows = (row for row in written if _trim(row[2]))
-        if not (top := list(islice(rows, _TITLE_LINES + 2))):
+        written = (_Row(reader.line_num, len(cells), _trimmed(cells)) for cells in reader)
+        rows = (row for row in written if row.cells)
+        top = list(islice(rows, _TITLE_LINES + 2))
+        if not top:
             raise file.refusal("the file is empty. Save one row per input.")
-        top = top[_title_lines([cells for _, _, cells in top], classes) :]
-        first_line, _, first = top[0]
+        del top[: _title_lines([row.cells for row in top], classes)]
+        first = top[0].cells
         # `numpy.savetxt` writes its header as a comment.
         if first[0] == "#" and separator == " " and len(first) > 1:
             del first[0]
         elif first[0].strip() not in classes:
             first[0] = first[0].removeprefix("# ")
         # R's `write.table` gives its row names no cell in the header.
-        if len(top[:2][-1][2]) - 1 == len(first) > 1 and not any(is_fraction(cell.strip()) for cell in first):
+        is_one_short = len(top) > 1 and len(top[1].cells) - 1 == len(first) > 1
+        if is_one_short and not any(is_fraction(cell.strip()) for cell in first):
             first.insert(0, "")
         for line, width, cells in chain(top, rows):
             # Its last cells were there, and empty, as a column of notes mostly is.
@@ -95,9 +101,9 @@ def _rows(file: File, separator: str, classes: Collection[str]) -> Iterator[tupl
             if len(cells) != len(first):
                 commas = separator == "," and len(cells) > len(first) and not any(map(is_fraction, cells))
                 raise file.refusal(
-                    f"split at {separator!r}, line {first_line} has {len(first)} cells but line {line} has "
+                    f"split at {separator!r}, line {top[0].line} has {len(first)} cells but line {line} has "
                     f"{len(cells)}. Fill in any missing value. Remove any notes, and any title unless a "
-                    "header follows it, or set `separator`." + f" {DECIMAL_COMMAS}" * commas
+                    f"header follows it, or set {file.setting('separator')}." + f" {DECIMAL_COMMAS}" * commas
                 )
             yield line, cells
 
@@ -110,7 +116,7 @@ def _title_lines(top: list[list[str]], classes: Collection[str]) -> int:
 
     skipped = int(len(top) > 1 and bool(re.fullmatch("sep=.?", top[0][0].strip())) and len(top[0]) == 1)
     for number in range(skipped + 1, len(top) - 1):
-        titles, header, below = top[skipped:number], top[number], top[number + 1]
+        *titles, header, below = top[skipped : number + 2]
         is_header = is_words(header) and (any(map(is_fraction, below)) or not set(classes) & set(header[1:]))
         if is_header and all(
             is_words(cells) and len(cells) < min(len(header), len(below)) for cells in titles
@@ -119,7 +125,7 @@ def _title_lines(top: list[list[str]], classes: Collection[str]) -> int:
     return skipped
 
 
-def _trim(cells: list[str]) -> list[str]:
+def _trimmed(cells: list[str]) -> list[str]:
     while cells and not cells[-1].strip():
         cells.pop()
     return cells
@@ -128,7 +134,7 @@ def _trim(cells: list[str]) -> list[str]:
 def _columns(
     rows: Iterator[tuple[int, list[str]]], numeric: list[bool], commas: bool
 ) -> tuple[array, list[np.ndarray]]:
-    """The rows' line numbers, and their (rows,) columns, of floats or else of objects."""
+    """The rows' line numbers, and their (rows,) columns. The ``numeric`` are floats, to save memory."""
     lines = array("q")
     columns: list[Any] = [array("d") if flag else [] for flag in numeric]
     while batch := list(islice(rows, HEAD_ROWS)):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,7 +22,10 @@ from logifold.pools.cells import (
     mostly,
 )
 from logifold.pools.files import File
-from logifold.pools.rows import Rows, identified_rows
+from logifold.pools.rows import FileRows, identified_rows
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 #: The rows that are looked at to tell what each column is.
 HEAD_ROWS = 100
@@ -79,8 +82,10 @@ class Table:
             elif is_number(cell):
                 remedy = "Save fractions, not percentages." if "%" in cell else DECIMAL_COMMAS
             else:
-                remedy = "Keep only a header, an id and the numbers, with no title or notes; or set "
-                remedy += "`header`, `id` or `separator`." if self.lines else "`id`."
+                settings = self.file.layout_settings if self.lines else self.file.setting("id")
+                remedy = (
+                    f"Keep only a header, an id and the numbers, with no title or notes; or set {settings}."
+                )
         place = f"line {self.lines[row]}" if self.lines else f"row {row} of the column {self.name(column)!r}"
         raise self.file.refusal(f"{place} has {cell[:40]!r} where a number should be. {remedy}")
 
@@ -99,21 +104,23 @@ class Table:
 
     def declared_id(self) -> int | None:
         """The column that the `id` setting names. ``True`` means the first."""
-        setting = self.file.id
-        if setting is None or setting is False:
+        file = self.file
+        if file.id is None or file.id is False:
             return None
-        if isinstance(setting, str) and setting in (self.names or ()):
-            return (self.names or []).index(setting)
-        if isinstance(setting, int) and 0 <= (column := 0 if setting is True else setting) < len(self.head):
+        if isinstance(file.id, str) and self.names and file.id in self.names:
+            return self.names.index(file.id)
+        column = 0 if file.id is True else file.id
+        if isinstance(column, int) and 0 <= column < len(self.head):
             if any(is_between_integers(cell) for cell in self.head[column]):
-                raise self.file.refusal(
-                    f"`id` points at column {column}, which holds outputs such as {self.head[column][0]}. "
-                    "Correct `id`, or set `id: false` for this file."
+                raise file.refusal(
+                    f"{file.setting('id')} points at column {column}, which holds outputs such as "
+                    f"{self.head[column][0]}. Correct it, or set {file.setting('id', 'false')} for this file."
                 )
             return column
         found = "It has no header" if self.names is None else f"Its columns are {listing(self.names)}"
-        raise self.file.refusal(
-            f"there is no id column {setting!r}. {found}. Set `id` to a name, a position from 0, or false."
+        raise file.refusal(
+            f"there is no id column {file.id!r}. {found}. Set {file.setting('id')} to a name, a position "
+            "from 0, or false."
         )
 
     def other_columns(self) -> list[int]:
@@ -143,7 +150,7 @@ class Table:
             if len(set(self.head[column])) >= 0.9 * len(self.head[column]) and not self.has_fractions(column)
         ]
 
-    def rows(self, count: int, found: list[int]) -> Rows:
+    def rows(self, count: int, found: list[int]) -> FileRows:
         """The rows, identified by the declared id, else by the column ``found``, else by the index."""
         folds = [
             n
@@ -153,20 +160,23 @@ class Table:
         return replace(self._rows(count, found), has_folds=bool(folds), groups=self._groups())
 
     def _groups(self) -> list[str] | None:
-        if (name := self.file.groups) is None:
+        name = self.file.groups
+        if name is None:
             return None
         if name not in (self.names or ()):
             raise self.file.refusal(
                 f"there is no column {name!r} of `groups` among {listing(self.names or (), 20)}."
             )
-        if "" in (groups := self.text((self.names or []).index(name))):
+        groups = self.text((self.names or []).index(name))
+        if "" in groups:
             raise self.file.refusal(f"row {groups.index('')} has no group. Give each row one.")
         return groups
 
-    def _rows(self, count: int, found: list[int]) -> Rows:
-        file, declared = self.file, self.declared_id()
+    def _rows(self, count: int, found: list[int]) -> FileRows:
+        file = self.file
+        declared = self.declared_id()
         if file.id is False:
-            return Rows(file, count, note=self.note)
+            return FileRows(file, count, note=self.note)
         if declared is not None:
             return identified_rows(file, self.text(declared), self.note)
         # A patient's id repeats, and a row's does not.
@@ -175,23 +185,25 @@ class Table:
             found = [column for column in found if len(set(self.text(column))) == count] or found
         if len(found) > 1:
             names = listing(self.name(column) for column in found)
-            raise file.refusal(f"any of the columns {names} could identify the rows. Name one with `id`.")
+            raise file.refusal(
+                f"any of the columns {names} could identify the rows. Name one with {file.setting('id')}."
+            )
         if found and self.names is not None:
             return identified_rows(file, self.text(found[0]), self.note)
         indexes = found or [column for column in range(len(self.head)) if self.is_index(column)]
         if not indexes:
-            return Rows(file, count, note=self.note)
+            return FileRows(file, count, note=self.note)
         # A table that was saved, read and saved again has two indexes, and the last is the original.
         index = self.text(indexes[-1])
         start = counts_from(index)
         # Batches joined by `pandas.concat` each count from 0 again.
         restarts = index.count("0") > 1 and all(cell.isdecimal() for cell in index)
         if start is not None or restarts:
-            return Rows(file, count, numbered_from=start, note=self.note)
+            return FileRows(file, count, numbered_from=start, note=self.note)
         return identified_rows(file, index, self.note)
 
 
-def frame_table(frame: Any, file: File) -> Table:
+def frame_table(frame: "DataFrame", file: File) -> Table:
     """A pandas data frame. Its index comes first, as in the CSV file that pandas would write."""
     import pandas as pd
 
@@ -211,7 +223,8 @@ def frame_table(frame: Any, file: File) -> Table:
         named += (
             enumerate(np.stack(list(values)).T) if isinstance(values[0], np.ndarray) else [(name, values)]
         )
-    names, columns = [str(name).strip() for name, _ in named], [values for _, values in named]
+    names = [str(name).strip() for name, _ in named]
+    columns = [values for _, values in named]
     return Table(file=file, names=names, columns=columns, head=[_text(c[:HEAD_ROWS]) for c in columns])
 
 

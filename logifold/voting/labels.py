@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from logifold.voting.targets import ClassName
 
 #: The position of a label whose class has been retired.
 RETIRED = -1
+
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,20 @@ class ClassHistory:
         >>> ClassHistory().after({"ant": [], "bee": ["bug"], "fly": ["bug"]}).numbering
         ['ant', 'bug', 'fly']
         """
-        classes = {heir for own in heirs.values() for heir in own}
+        classes = {heir for successors in heirs.values() for heir in successors}
         fates = {name: heirs.get(later, []) for name, later in self.former} | dict(heirs)
-        former = {name: next(iter(own), None) for name, own in fates.items() if len(own) < 2}
+        former = {name: next(iter(fate), None) for name, fate in fates.items() if len(fate) < 2}
         were_positions = self.numbering or (isinstance(next(iter(heirs)), str) and not self._had_integers)
         numbering: dict[ClassName, None] = {}
         for name in dict.fromkeys([*self.numbering, *heirs]) if were_positions else ():
             heir = next(iter(fates.get(name, [])), None)
             if heir is None or heir in numbering:
                 name = f"{name} (former)" if name in classes else name
-                former[name], heir = heir, name
+                former[name] = heir
+                heir = name
             numbering[heir] = None
         pairs = [[name, heir] for name, heir in former.items() if name not in classes]
-        if any(len(own) > 1 for own in heirs.values()):
+        if any(len(successors) > 1 for successors in heirs.values()):
             return ClassHistory(pairs, [], list(numbering))
         return ClassHistory(pairs, list(numbering))
 
@@ -67,13 +70,18 @@ def as_column(labels: Any) -> list[Any]:
     return labels.tolist() if isinstance(labels, Tensor) else np.atleast_1d(np.asarray(labels)).tolist()
 
 
+def is_one_hot(rows: Array) -> Array:
+    """The (rows,) mask of the (rows, classes) rows that hold a single 1 among zeros."""
+    return ((rows == 1).sum(1) == 1) & ((rows != 0).sum(1) == 1)
+
+
 class LabelReader:
     """Reads labels by name.
 
-    Integer labels are names where the classes are integers, and positions otherwise. Where the data set
-    lists its ``own`` classes, they are positions in that list.
+    Integer labels are names where the classes are integers, and positions otherwise. Where the data set has
+    ``listed`` its classes, they are positions in that list.
 
-    >>> LabelReader(["cat", "dog"], own=["dog", "cat"])([0, 0, 1])
+    >>> LabelReader(["cat", "dog"], listed=["dog", "cat"])([0, 0, 1])
     tensor([1, 1, 0])
     >>> LabelReader([7, 3])([3, 7])
     tensor([1, 0])
@@ -82,7 +90,7 @@ class LabelReader:
     def __init__(
         self,
         classes: Sequence[ClassName],
-        own: Sequence[Any] | None = None,
+        listed: Sequence[Any] | None = None,
         history: ClassHistory | None = None,
     ) -> None:
         history = history or ClassHistory()
@@ -91,23 +99,25 @@ class LabelReader:
         self.classes = classes
         self.place = former | current
         #: The names of the integer labels, if the data set lists them.
-        self.own = [str(name) for name in own or ()]
+        self.listed = [str(name) for name in listed or ()]
         #: Another meaning that the integers may have, since the classes have changed.
         self._other: dict[int, int] = {}
-        shared = {i: self.place[name] for i, name in enumerate(self.own) if name in self.place}
-        by_name = bool(shared) and len(shared) >= min(len(self.own), len(classes))
+        shared = {i: self.place[name] for i, name in enumerate(self.listed) if name in self.place}
+        by_name = bool(shared) and len(shared) >= min(len(self.listed), len(classes))
         if by_name or any(label != position for label, position in shared.items()):
             self._mean(shared)
             return
-        meaning = {name if isinstance(name, int) else i: i for i, name in enumerate(classes)}
+        meaning = {i: i for i, name in enumerate(classes) if not isinstance(name, int)}
+        meaning |= {name: i for i, name in enumerate(classes) if isinstance(name, int)}
         if history.numbering:
-            self._other, meaning = meaning, self._counting(history.listed(classes))
+            self._other = meaning
+            meaning = self._counting(history.listed(classes))
         elif history.before_split:
             self._other = self._counting(history.before_split)
         else:
             integers = {name: self.place[str(name)] for name, _ in history.former if isinstance(name, int)}
             meaning = integers | meaning if isinstance(classes[0], int) else integers or meaning
-        self.own = []
+        self.listed = []
         self._mean(meaning)
 
     def _counting(self, names: Sequence[ClassName]) -> dict[int, int]:
@@ -119,7 +129,7 @@ class LabelReader:
 
     def order(self) -> list[ClassName]:
         """The classes as the data set orders them, if it lists only known ones; else as the society does."""
-        positions = [self.place.get(name, RETIRED) for name in self.own]
+        positions = [self.place.get(name, RETIRED) for name in self.listed]
         if not positions or RETIRED in positions or len(set(positions)) < len(positions):
             return list(self.classes)
         return [self.classes[position] for position in positions]
@@ -134,6 +144,12 @@ class LabelReader:
                 "set a `classes` attribute that lists what its labels mean."
             )
         return positions
+
+    def position(self, label: ClassName | None) -> int | None:
+        """The position of one name or integer, or ``None`` if it stands for no class."""
+        if isinstance(label, str):
+            return self.place.get(label)
+        return None if label is None else self._meaning.get(label)
 
     def known(self, labels: list[Any], expected: Tensor | None) -> Tensor:
         """The (rows,) positions of all the validation rows' labels, which are ``expected`` if any are stored.
@@ -180,9 +196,10 @@ class LabelReader:
         if labels.ndim != 1:
             raise LogifoldError(f"Labels must give one class per row, but are shaped {tuple(labels.shape)}.")
         found = self._find(labels)
-        if (unknown := self.integers[found] != labels).any():
-            own = dict(enumerate(self.own))
-            self._refuse([own.get(value, value) for value in labels[unknown].unique().tolist()])
+        unknown = self.integers[found] != labels
+        if unknown.any():
+            names = dict(enumerate(self.listed))
+            self._refuse([names.get(value, value) for value in labels[unknown].unique().tolist()])
         return self.positions[found]
 
     def unchecked(self, labels: Tensor) -> Tensor:
@@ -192,15 +209,15 @@ class LabelReader:
 
     def _find(self, labels: Tensor) -> Tensor:
         if self.integers.device != labels.device:
-            self.integers, self.positions = self.integers.to(labels.device), self.positions.to(labels.device)
+            self.integers = self.integers.to(labels.device)
+            self.positions = self.positions.to(labels.device)
         found = torch.searchsorted(self.integers, labels.long().contiguous())
         return found.clamp_(max=len(self.integers) - 1)
 
     def _one_hot(self, rows: Tensor) -> Tensor:
         """The (rows,) integer labels of (rows, classes) one-hot ones."""
-        integers = list(range(len(self.own))) or list(self._meaning)
-        is_one_hot = ((rows == 1).sum(1) == 1) & ((rows != 0).sum(1) == 1)
-        if rows.shape[1] != len(integers) or not is_one_hot.all():
+        integers = list(range(len(self.listed))) or list(self._meaning)
+        if rows.shape[1] != len(integers) or not is_one_hot(rows).all():
             raise LogifoldError(
                 f"Labels shaped {tuple(rows.shape)} must be one-hot rows over {len(integers)} classes. "
                 "Give one class per row."
@@ -212,8 +229,14 @@ class LabelReader:
             self._refuse(unknown)
         return torch.tensor([self.place[name] for name in names], dtype=torch.long)
 
-    def _refuse(self, labels: list[Any]) -> None:
-        raise LogifoldError(
-            f"The label {listing(labels)} stands for none of the classes {listing(self.classes)}. Labels are "
-            "class names or, where the names are not integers, positions counted from 0."
-        )
+    def _refuse(self, labels: list[ClassName]) -> None:
+        raise LogifoldError(f"The label {listing(labels)} stands for none of the classes. {self.remedy}")
+
+    @property
+    def remedy(self) -> str:
+        """What labels may be, for a message."""
+        if isinstance(self.classes[0], int):
+            advice = "Use the classes themselves, since they are integers."
+        else:
+            advice = f"Use names throughout, or positions from 0 to {len(self.classes) - 1}."
+        return f"The classes are {listing(self.classes)}. {advice}"

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.csv
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -315,6 +316,26 @@ def test_rows_that_pandas_would_misread(tmp_path, row, misread, cause):
     (tmp_path / "x.csv").write_text(f"{PLAIN}{row}\n")
     assert np.array_equal(pd.read_csv(tmp_path / "x.csv").iloc[-1], misread, equal_nan=True)
     assert cause in refusal(outputs, tmp_path / "x.csv")
+
+
+def test_a_stray_quote_that_pyarrow_would_misread(tmp_path):
+    (tmp_path / "x.csv").write_text(f'{PLAIN}0.5,"1"5,2\n')
+    assert pyarrow.csv.read_csv(tmp_path / "x.csv")["cat"][-1].as_py() == 15
+    assert "damaged" in refusal(outputs, tmp_path / "x.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "separator"), [("-0.5   1.5\n 2.5 -1.0\n", " "), ("-0.5;1.5;;\n2.5;-1.0\n", ";")]
+)
+def test_files_that_pyarrow_would_refuse(tmp_path, content, separator):
+    (tmp_path / "x.txt").write_text(content)
+    options = pyarrow.csv.ParseOptions(delimiter=separator)
+    with pytest.raises(pyarrow.ArrowInvalid):
+        pyarrow.csv.read_csv(tmp_path / "x.txt", parse_options=options)
+    assert outputs(tmp_path / "x.txt", ["a", "b"], separator=separator)[0].tolist() == [
+        [-0.5, 1.5],
+        [2.5, -1],
+    ]
 
 
 def test_a_long_table_keeps_its_ids_as_text_and_its_line_numbers(tmp_path):

@@ -1,6 +1,5 @@
 """Harvesting a folder of Lightning checkpoints after the fact."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from logifold.errors import LogifoldError, WriteError
-from logifold.files import fingerprint, tensor_digest
+from logifold.files import fingerprint, natural_order, tensor_digest
 from logifold.limits import MAX_CHARTS
 from logifold.models.calling.state import Shell, weights_of
 from logifold.society.admission.joining import Answers, checked_logits, enrol
@@ -80,7 +79,7 @@ def _plan(run: Member, folder: Path, load: Callable[[Path], Saved]) -> dict[Path
             "ModelCheckpoint wrote to, or one file of weights."
         )
     found = []
-    for path in sorted(paths, key=_as_written):
+    for path in sorted(paths, key=natural_order):
         saved = load(path)
         weights = fingerprint({key: tensor_digest(tensor) for key, tensor in saved.tensors.items()})
         found.append((saved.epoch, saved.step, weights, path))
@@ -100,9 +99,3 @@ def _plan(run: Member, folder: Path, load: Callable[[Path], Saved]) -> dict[Path
         lineage = replace(run.lineage, settings={**run.lineage.settings, "file": file})
         planned[path] = replace(run, name=name, epoch=epoch, step=step, lineage=lineage)
     return planned
-
-
-def _as_written(path: Path) -> list[object]:
-    """Orders ``version_2`` before ``version_10``, and ``a.ckpt`` before ``a-v1.ckpt``."""
-    parts = re.split("([0-9]+)", path.with_suffix("").as_posix())
-    return [int(part) if position % 2 else part for position, part in enumerate(parts)]
