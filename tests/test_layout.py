@@ -3,6 +3,10 @@
 import ast
 import graphlib
 
+import pytest
+
+from logifold.cli import COMMANDS
+from logifold.evolution import operations
 from tests.helpers import ROOT
 
 FILES = {
@@ -24,3 +28,10 @@ def imports(path):
 def test_no_files_import_each_other_in_a_circle():
     graph = {name: set(imports(path)) & set(FILES) for name, path in FILES.items()}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(FILES)
+
+
+@pytest.mark.parametrize(
+    ("folder", "table"), [("cli/commands", COMMANDS), ("evolution/operations", operations.__all__)]
+)
+def test_no_file_is_missing_from_its_table(folder, table):
+    assert {path.stem for path in (ROOT / "logifold" / folder).glob("[!_]*.py")} == set(table)

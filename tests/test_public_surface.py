@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from logifold.cli import command_modules
+from logifold.cli import COMMANDS, load_command
 from tests.helpers import ROOT, python
 
 PINNED = Path(__file__).with_name("public_surface.txt")
@@ -46,8 +46,8 @@ def lines_of(name):
 
 def surface():
     lines = [line for name in NAMES for line in lines_of(name)]
-    for command, home in command_modules().items():
-        module = import_module(home)
+    for command in COMMANDS:
+        module = load_command(command)
         keys = sorted(field.name for field in dataclasses.fields(module.Settings))
         lines.append(" ".join(["logifold", command, *module.ARGUMENTS, *(f"{key}=" for key in keys)]))
     return sorted(lines)

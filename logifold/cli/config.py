@@ -8,6 +8,7 @@ from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
 from logifold.evolution.registry import Setting, all_operations
 from logifold.limits import MAX_FOLDS
+from logifold.setting import setting
 from logifold.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -33,8 +34,7 @@ _BROUGHT: Any = make_dataclass(
 class TrainingData:
     """One chart's departures from the settings under ``data``."""
 
-    #: Train on this many rows, drawn at random from the chart's flat target.
-    rows: int | None = None
+    rows: int | None = setting(None, "Train on this many rows, drawn at random from the chart's flat target.")
     batch_size: int | None = None
     shift: int | None = None
     flip: bool | None = None
@@ -50,14 +50,16 @@ class TrainingData:
 class ChartSettings:
     """One entry of ``charts``. What is left out is taken from the top of the config."""
 
-    #: Per output, a class or a list of classes. The default is one output per class.
-    targets: list[Any] | None = None
+    targets: list[Any] | None = setting(
+        None, "Per output, a class or a list of classes. The default is one output per class."
+    )
     network: dict[str, Any] | None = None
     epochs: int | None = None
-    #: The keys that differ from the config's recipe.
-    recipe: dict[str, Any] = field(default_factory=dict)
-    #: As Harvest takes it: a count of best epochs, a least accuracy, or any of best, every and above.
-    keep: Any = None
+    recipe: dict[str, Any] = setting({}, "The keys that differ from the config's recipe.")
+    keep: Any = setting(
+        None,
+        "As Harvest takes it: a count of best epochs, a least accuracy, or any of best, every and above.",
+    )
     training: TrainingData = field(default_factory=TrainingData)
     average: bool | None = None
     views: list[str] | None = None
@@ -67,10 +69,8 @@ class ChartSettings:
 class GrowingSettings(TrainerSettings):
     """What the commands that grow a society share."""
 
-    #: The folder of the logs.
-    out: str = "results"
-    #: Always glued: give another rule to `logifold evaluate`.
-    rule: str = "glued"
+    out: str = setting("results", "The folder of the logs.")
+    rule: str = setting("glued", "Always glued: give another rule to `logifold evaluate`.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,21 +84,21 @@ class GrowingSettings(TrainerSettings):
 class Options(_BROUGHT):
     """An operation's settings. What is left out is the operation's default."""
 
-    #: The name of the child, or of the committee.
-    name: str | None = None
-    #: A member, or a run or committee whose best member is meant. By default the best active one.
-    parent: str | None = None
-    #: Members or runs: the parents of a marriage, or those whom the operation concerns.
-    members: list[Any] | None = None
-    #: Per output, a class or a list of classes. A filter puts the classes left out into one more target.
-    targets: list[Any] | None = None
+    name: str | None = setting(None, "The name of the child, or of the committee.")
+    parent: str | None = setting(
+        None, "A member, or a run or committee whose best member is meant. By default the best active one."
+    )
+    members: list[Any] | None = setting(
+        None, "Members or runs: the parents of a marriage, or those whom the operation concerns."
+    )
+    targets: list[Any] | None = setting(
+        None,
+        "Per output, a class or a list of classes. A filter puts the classes left out into one more target.",
+    )
     epochs: int | None = None
-    #: The keys in which the recipe differs from the operation's own.
-    recipe: dict[str, Any] = field(default_factory=dict)
-    #: Which epoch joins: best (the default), last or coverage.
-    keep: str | None = None
-    #: Per class, how much its inputs weigh in the loss.
-    emphasis: dict[str, float] = field(default_factory=dict)
+    recipe: dict[str, Any] = setting({}, "The keys in which the recipe differs from the operation's own.")
+    keep: str | None = setting(None, "Which epoch joins: best (the default), last or coverage.")
+    emphasis: dict[str, float] = setting({}, "Per class, how much its inputs weigh in the loss.")
     training: TrainingData = field(default_factory=TrainingData)
 
 
@@ -119,31 +119,39 @@ class Step(Options):
 class RunSettings(TrainerSettings):
     """A whole config."""
 
-    #: The folder of the society, the resolved config and the results.
-    out: str = "runs/CONFIG"
-    #: One of the config's `profiles`. The paper's experiments have paper, long, cpu and smoke.
-    profile: str | None = None
-    #: Copy a chart, in place of training it, if a run in a folder beside `out` has trained the very same.
-    share: bool = False
-    #: Configs that are run first, in folders beside `out`, and whose active members join this society.
-    include: list[str] = field(default_factory=list)
+    out: str = setting("runs/CONFIG", "The folder of the society, the resolved config and the results.")
+    profile: str | None = setting(
+        None, "One of the config's `profiles`. The paper's experiments have paper, long, cpu and smoke."
+    )
+    share: bool = setting(
+        False,
+        "Copy a chart, in place of training it, if a run in a folder beside `out` has trained the very same.",
+    )
+    include: list[str] = setting(
+        [], "Configs that are run first, in folders beside `out`, and whose active members join this society."
+    )
     data: DataSettings = field(default_factory=DataSettings)
-    #: By name, each with any of targets, network, epochs, recipe, keep, training, average and views.
-    charts: dict[str, ChartSettings] = field(default_factory=dict)
-    #: For the charts that give none of their own. trainer.max_epochs overrides every chart's epochs.
-    network: dict[str, Any] = field(default_factory=lambda: {"name": "fast"})
+    charts: dict[str, ChartSettings] = setting(
+        {}, "By name, each with any of targets, network, epochs, recipe, keep, training, average and views."
+    )
+    network: dict[str, Any] = setting(
+        {"name": "fast"},
+        "For the charts that give none of their own. trainer.max_epochs overrides every chart's epochs.",
+    )
     epochs: int = 10
     recipe: Recipe = field(default_factory=Recipe)
-    #: Add the best means of each chart's weights.
-    average: bool = False
-    #: Add views of each chart's best networks: mirror, shift or both.
-    views: list[str] = field(default_factory=list)
-    #: Train the charts under torch.compile. They are stored and run as plain networks all the same.
-    compile: bool = False
-    #: Hold nothing out: train each chart on this many folds of the training and validation rows together.
-    folds: int | None = None
-    #: Steps taken in order once the charts are trained, each an `operation` with its settings.
-    grow: list[Step] = field(default_factory=list)
+    average: bool = setting(False, "Add the best means of each chart's weights.")
+    views: list[str] = setting([], "Add views of each chart's best networks: mirror, shift or both.")
+    compile: bool = setting(
+        False, "Train the charts under torch.compile. They are stored and run as plain networks all the same."
+    )
+    folds: int | None = setting(
+        None,
+        "Hold nothing out: train each chart on this many folds of the training and validation rows together.",
+    )
+    grow: list[Step] = setting(
+        [], "Steps taken in order once the charts are trained, each an `operation` with its settings."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,16 +1,19 @@
 """The data that a society was made from, kept with it so that later commands need not be told."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from logifold.cli.settings import literal, read_settings
+from logifold.cli.settings import given_keys, literal, read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
 from logifold.society.society import Society
 
 T = TypeVar("T")
+
+_NAME_IT = "Give data=NAME, a .npz file or a folder of images."
 
 
 def _paths(data: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
@@ -34,29 +37,35 @@ def remember_data(society: Society, settings: DataSettings) -> None:
         note.update(settings=data, relative=relative)
 
 
-def settings_with_data(schema: type[T], society: Society, overrides: list[str]) -> T:
-    """Read a command's settings, whose ``data`` is that of the society's run unless they say otherwise.
+def names_data(overrides: Sequence[str]) -> bool:
+    """Whether some overrides say which data to load."""
+    return not given_keys(overrides).isdisjoint({"data.name", "data.parts"})
 
-    ``data=NAME`` is short for ``data.name=NAME``.
-    """
-    overrides = [
-        f"data.name={item[5:]}" if item.startswith("data=") and item[5:6] != "{" else item
-        for item in overrides
-    ]
+
+def require_data(society: Society, overrides: Sequence[str], remedy: str = _NAME_IT) -> None:
+    """Refuse to go on with data that is neither recorded nor named."""
+    if not society.read_note("data") and not names_data(overrides):
+        raise LogifoldError(
+            f"The society at {society.path} was not made by `logifold run`, so its data is not known. {remedy}"
+        )
+
+
+def settings_with_data(schema: type[T], society: Society, overrides: Sequence[str]) -> T:
+    """`read_over_data` for a command that cannot do without data."""
+    require_data(society, overrides)
+    return read_over_data(schema, society, overrides)
+
+
+def read_over_data(schema: type[T], society: Society, overrides: Sequence[str]) -> T:
+    """Read a command's settings, whose ``data`` is that of the society's run unless they say otherwise."""
     note = society.read_note("data")
-    renamed = any(item.startswith(("data.name=", "data.parts=", "data={")) for item in overrides)
     if not note:
-        if not renamed:
-            raise LogifoldError(
-                f"The society at {society.path} was not made by `logifold run`, so its data is not known. "
-                "Give data=NAME, a .npz file or a folder of images."
-            )
         return read_settings(schema, overrides)
     data = note["settings"]
     for holder, key in _paths(data):
         beside = society.path / note["relative"].get(holder[key], "")
         if holder[key] in note["relative"] and beside.exists():
             holder[key] = os.path.normpath(beside)
-    if renamed:
+    if names_data(overrides):
         data["parts"] = []
     return read_settings(schema, overrides, {"data": literal(data)})

@@ -1,10 +1,9 @@
 """Reading ``key=value`` settings and YAML configs onto a dataclass."""
 
-import inspect
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -12,11 +11,11 @@ from typing import Any, TypeVar, get_args, get_type_hints
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from logifold.cli.mistakes import check_yaml, misfits
 from logifold.errors import LogifoldError, listing, suggestion
 from logifold.limits import MAX_MANIFEST_BYTES
+from logifold.plain_yaml import check_limits
 
 T = TypeVar("T")
 
@@ -24,7 +23,8 @@ T = TypeVar("T")
 def separate(schema: type, arguments: Sequence[str], n_positional: int) -> tuple[list[str], list[str]]:
     """Tell positional arguments from settings. A path may hold ``=``, as Lightning's checkpoints do."""
     keys = {field.name for field in fields(schema)}
-    positional, settings = list[str](), list[str]()
+    positional: list[str] = []
+    settings: list[str] = []
     for argument in arguments:
         key, equals, _ = argument.partition("=")
         is_setting = equals and key.split(".")[0] in keys
@@ -39,66 +39,103 @@ def separate(schema: type, arguments: Sequence[str], n_positional: int) -> tuple
     return positional, settings
 
 
-def read_settings(schema: type[T], overrides: Sequence[str], *layers: Any) -> T:
+def read_settings(schema: type[T], overrides: Sequence[str], *layers: Mapping[str, Any]) -> T:
     """The schema's defaults, under each layer of config in turn, under the overrides."""
     config = OmegaConf.structured(schema)
-    with _refusing(schema, *layers):
-        # OmegaConf 2.3 follows a `${key}` while it merges, and would look for the key in that layer alone.
-        whole = OmegaConf.merge(OmegaConf.to_container(config), *layers)
-        config.merge_with(*(OmegaConf.create(layer, parent=whole) for layer in layers))
+    # OmegaConf 2.3 follows a `${key}` while it merges, and would look for the key in that layer alone.
+    whole = OmegaConf.create(OmegaConf.to_container(config))
+    for target in (whole, config):
+        # One value at a time, since not every error of OmegaConf's names its key.
+        for key, single in itertools.chain.from_iterable(map(_singly, layers)):
+            with _refusing(key):
+                target.merge_with(OmegaConf.create(single, parent=whole))
     for override in overrides:
-        _override(schema, config, override)
-    with _refusing(schema):
+        key, text = _split(override)
+        with _refusing(key):
+            _override(schema, config, key, text)
+    with _refusing():
         return OmegaConf.to_object(config)  # type: ignore[return-value]
 
 
-def _override(schema: type, config: DictConfig, override: str) -> None:
+def _singly(layer: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each value's dotted key, and a layer that holds that value alone."""
+    for key, value in layer.items():
+        if isinstance(value, dict) and value:
+            yield from ((f"{key}.{inner}", {key: single}) for inner, single in _singly(value))
+        else:
+            yield str(key), {key: value}
+
+
+def given_keys(overrides: Sequence[str]) -> set[str]:
+    """The keys that some overrides set, with those directly inside a mapping.
+
+    >>> sorted(given_keys(["data=mnist", "recipe={lr: 1}"]))
+    ['data.name', 'recipe', 'recipe.lr']
+    """
+    keys = set()
+    for key, text in map(_split, overrides):
+        keys.add(key)
+        # Text that is no mapping is for `read_settings` to take or refuse.
+        with suppress(LogifoldError), _refusing(key):
+            value = _parse(text)
+            if isinstance(value, dict):
+                keys.update(f"{key}.{inner}" for inner in value)
+    return keys
+
+
+def _split(override: str) -> tuple[str, str]:
+    """The key and the text of its value. ``data=NAME`` is short for ``data.name=NAME``."""
     key, _, text = override.partition("=")
-    with _refusing(schema, key=key):
-        if _is_text(schema, key) and text != "null":
-            # As typed: YAML would read `010` as 8 and cut `run #1` short.
-            return OmegaConf.update(config, key, literal(text))
-        check_yaml(text)
-        typed = OmegaConf.from_dotlist([override])
-        (value,) = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])).values()  # type: ignore[union-attr]
-    with _refusing(schema, typed, key=key):
-        try:
-            if not isinstance(value, list | dict):
-                config.merge_with_dotlist([override])
-            elif OmegaConf.is_config(_present(config, key)):
-                OmegaConf.update(config, key, OmegaConf.create(value, parent=config))
-            else:
-                # OmegaConf 2.3 cannot merge into a null.
-                OmegaConf.update(config, key, value, merge=False)
-        except (AssertionError, OmegaConfBaseException) as error:
-            # The first is how OmegaConf 2.3 refuses a key inside a null.
-            for outer in itertools.accumulate(key.split(".")[:-1], "{}.{}".format):
-                if _present(config, outer) is None:
-                    raise ValueError(f"{outer!r} is not set, so give all of it, as {outer}=...") from error
-            raise
+    return "data.name" if key == "data" and not text.startswith("{") else key, text
 
 
-def _present(config: DictConfig, key: str) -> Any:
+def _parse(text: str) -> Any:
+    check_limits(text)
+    return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index, call-overload]
+
+
+def _override(schema: type, config: DictConfig, key: str, text: str) -> None:
+    # Text is taken as typed: YAML would read `010` as 8 and cut `run #1` short.
+    value = literal(text) if _is_text(schema, key) and text != "null" else _parse(text)
+    try:
+        if isinstance(value, list | dict) and OmegaConf.is_config(_present(config, key)):
+            OmegaConf.update(config, key, OmegaConf.create(value, parent=config))
+        else:
+            # OmegaConf 2.3 cannot merge into a null.
+            OmegaConf.update(config, key, value, merge=False)
+    except (AssertionError, OmegaConfBaseException) as error:
+        # The first is how OmegaConf 2.3 refuses a key inside a null.
+        for outer in itertools.accumulate(key.split(".")[:-1], "{}.{}".format):
+            if _present(config, outer) is None:
+                raise ValueError(f"{outer!r} is not set, so give all of it, as {outer}=...") from error
+        raise
+
+
+def _present(config: DictConfig, key: str) -> object:
     return OmegaConf.select(config, key, default=..., throw_on_resolution_failure=False)
 
 
 @contextmanager
-def _refusing(schema: type, *layers: Any, key: str = "") -> Iterator[None]:
-    """Turn a failure to read the layers, or the override of ``key``, into one line that names the setting."""
+def _refusing(key: str = "") -> Iterator[None]:
+    """Turn a failure to read the setting ``key`` into one line that names it."""
     try:
         yield
     except LogifoldError:
         raise
     except (OmegaConfBaseException, yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
-        dotted = len(re.findall(r"[^.[\]]+", key))
-        for layer in layers:
-            plain = OmegaConf.to_container(layer) if OmegaConf.is_config(layer) else layer
-            if misfit := next(misfits(schema, plain, dotted=dotted), None):
-                raise LogifoldError(misfit) from error
+        found = str(getattr(error, "full_key", None) or "")
         # Inside a list, OmegaConf names only the last part of a key.
-        if (found := str(getattr(error, "full_key", None) or "")).startswith(key):
-            key = found
-        raise LogifoldError(f"Wrong setting{f' {key!r}' if key else ''}: {_cause(error)}") from error
+        is_whole = bool(found) and (found.startswith(key) or key.startswith(f"{found}."))
+        owner: Any = getattr(error, "object_type", None)
+        if isinstance(error, ConfigKeyError | ConfigAttributeError) and is_dataclass(owner):
+            unknown = repr(found) if is_whole else f"{error.key!r} under {key!r}"
+            remedy = suggestion(str(error.key), sorted(one.name for one in fields(owner)))
+            raise LogifoldError(f"There is no setting {unknown}. {remedy}") from error
+        key = found if is_whole else key
+        message = f"Wrong setting{f' {key!r}' if key else ''}: {_cause(error)}"
+        if isinstance(error, TypeError):
+            message += ". A list is written [a, b], and settings by key {key: value}."
+        raise LogifoldError(message) from error
 
 
 def _cause(error: Exception) -> str:
@@ -145,7 +182,7 @@ def read_config(name: str) -> DictConfig:
     if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise LogifoldError(f"{path} is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes for a config.")
     try:
-        check_yaml(path.read_bytes())
+        check_limits(path.read_bytes())
         with path.open("rb") as file:
             config = OmegaConf.load(file)
     except (OmegaConfBaseException, yaml.YAMLError, RecursionError, OSError) as error:
@@ -156,20 +193,15 @@ def read_config(name: str) -> DictConfig:
 
 
 def describe(schema: type) -> str:
-    """Every setting with its default and its comment, for ``--help``."""
+    """Every setting with its default and its help, for ``--help``."""
     return "\n".join(_lines(schema, OmegaConf.to_container(OmegaConf.structured(schema)), ""))
 
 
 def _lines(schema: type, defaults: Any, prefix: str) -> Iterator[str]:
-    # A dataclass that was made at run time has no source, and holds its help in its fields.
-    written = [base for base in schema.__mro__[::-1] if hasattr(inspect.getmodule(base), base.__name__)]
-    source = "".join(map(inspect.getsource, filter(is_dataclass, written)))
-    comments = {key: text for text, key in re.findall(r"((?: +#:.*\n)+) +(\w+):", source)}
-    comments |= {one.name: one.metadata["help"] for one in fields(schema) if one.metadata}
+    helps = {one.name: one.metadata.get("help", "") for one in fields(schema)}
     for key, kind in get_type_hints(schema).items():
         if isinstance(kind, type) and is_dataclass(kind):
             yield from _lines(kind, defaults[key], f"{prefix}{key}.")
         else:
             default = yaml.safe_dump([defaults[key]], default_flow_style=True, width=10_000).strip()[1:-1]
-            comment = " ".join(comments.get(key, "").replace("#:", "").split())
-            yield f"  {f'{prefix}{key}={default}':<30} {comment}".rstrip()
+            yield f"  {f'{prefix}{key}={default}':<30} {helps[key]}".rstrip()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from logifold.cli.vote_settings import VoteSettings
 from logifold.errors import LogifoldError, suggestion
+from logifold.setting import setting
 from logifold.training.recipe import best_precision
 
 if TYPE_CHECKING:
@@ -33,15 +34,13 @@ MODES = ("offline", "online")
 class WandbSettings:
     """The settings under ``wandb``."""
 
-    #: offline, or online once you have logged in.
-    mode: str = "offline"
+    mode: str = setting("offline", "offline, or online once you have logged in.")
     project: str = "logifold"
-    #: What the runs of one experiment share. By default it is made from `out`.
-    group: str | None = None
-    #: Log the society, with its weights, as an artifact of the evaluation.
-    artifact: bool = False
-    #: Also log pictures and a map of single inputs, and the rows' ids.
-    inputs: bool = False
+    group: str | None = setting(
+        None, "What the runs of one experiment share. By default it is made from `out`."
+    )
+    artifact: bool = setting(False, "Log the society, with its weights, as an artifact of the evaluation.")
+    inputs: bool = setting(False, "Also log pictures and a map of single inputs, and the rows' ids.")
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -52,10 +51,11 @@ class WandbSettings:
 class TrainerSettings(VoteSettings):
     """What every command that runs networks takes."""
 
-    #: Arguments of Lightning's Trainer, such as trainer.devices=2 for DDP.
-    trainer: dict[str, Any] = field(default_factory=lambda: {"accelerator": "auto", "devices": 1})
-    #: none, csv or wandb.
-    logger: str = "none"
+    trainer: dict[str, Any] = setting(
+        {"accelerator": "auto", "devices": 1},
+        "Arguments of Lightning's Trainer, such as trainer.devices=2 for DDP.",
+    )
+    logger: str = setting("none", "none, csv or wandb.")
     wandb: WandbSettings = field(default_factory=WandbSettings)
 
     def __post_init__(self) -> None:

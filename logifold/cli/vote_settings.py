@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from logifold.errors import LogifoldError
 from logifold.limits import MAX_MANIFEST_BYTES
+from logifold.setting import setting
 
 if TYPE_CHECKING:
     from logifold.voting.rule import Rule
@@ -15,22 +16,25 @@ if TYPE_CHECKING:
 class RuleSettings:
     """How to vote."""
 
-    #: glued or refined.
-    rule: str = "glued"
-    #: The accuracy wanted among the accepted rows, such as 0.99.
-    accuracy: float | None = None
-    #: What the answers aim at: accuracy, balanced_accuracy or macro_f1.
-    metric: str | None = None
-    #: In place of a metric: [[0,1],[5,0]] by label and answer, {sick: {well: 5}}, or a YAML or JSON file.
-    costs: Any = None
-    #: The mix of classes to expect: uniform, adapt, a share for each class, or a YAML or JSON file of those.
-    prior: Any = None
-    #: With `accuracy`, the promise holds for each class that is answered.
-    per_class: bool = False
-    #: Do not accept rows unlike the validation rows, at this rate of false rejections, such as 0.01.
-    strangers: float | None = None
-    #: accept, to keep accepting rows in a pass whose shift endangers the promise.
-    on_shift: str | None = None
+    rule: str = setting("glued", "glued or refined.")
+    accuracy: float | None = setting(None, "The accuracy wanted among the accepted rows, such as 0.99.")
+    metric: str | None = setting(None, "What the answers aim at: accuracy, balanced_accuracy or macro_f1.")
+    costs: Any = setting(
+        None,
+        "In place of a metric: [[0,1],[5,0]] by label and answer, {sick: {well: 5}}, or a YAML or JSON file.",
+    )
+    prior: Any = setting(
+        None,
+        "The mix of classes to expect: uniform, adapt, a share for each class, or a YAML or JSON file of "
+        "those.",
+    )
+    per_class: bool = setting(False, "With `accuracy`, the promise holds for each class that is answered.")
+    strangers: float | None = setting(
+        None, "Do not accept rows unlike the validation rows, at this rate of false rejections, such as 0.01."
+    )
+    on_shift: str | None = setting(
+        None, "accept, to keep accepting rows in a pass whose shift endangers the promise."
+    )
 
     def __post_init__(self) -> None:
         from logifold.voting.rule import check_accuracy
@@ -68,10 +72,10 @@ class RuleSettings:
 class VoteSettings(RuleSettings):
     """What every command that votes takes."""
 
-    #: The folder of the results.
-    out: str = "results"
-    #: Also write probabilities.csv: the ids, and a column for each class.
-    probabilities: bool = False
+    out: str = setting("results", "The folder of the results.")
+    probabilities: bool = setting(
+        False, "Also write probabilities.csv: the ids, and a column for each class."
+    )
     seed: int = 0
 
     def __post_init__(self) -> None:

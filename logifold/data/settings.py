@@ -1,8 +1,9 @@
 """Which images to load, how to split them, and how to augment them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from logifold.errors import LogifoldError
+from logifold.setting import setting
 
 
 @dataclass
@@ -14,10 +15,12 @@ class Part:
     max_train: int | None = None
     max_val: int | None = None
     max_test: int | None = None
-    #: Put every image in one class of this name.
-    collapse: str | None = None
-    #: Put before each class name. By default "NAME/" if a name is also another part's; "" merges the two.
-    prefix: str | None = None
+    collapse: str | None = setting(None, "Put every image in one class of this name.")
+    prefix: str | None = setting(
+        None,
+        'Put before each class name. By default "NAME/" if a name is also another part\'s; "" merges the '
+        "two.",
+    )
 
     def __post_init__(self) -> None:
         _check_sizes(self)
@@ -27,28 +30,33 @@ class Part:
 class DataSettings:
     """The settings under ``data``. In a union, the sizes apply to each part."""
 
-    #: digits, mnist, fashion_mnist, cifar10, cifar100, or the path of a .npz file or of a folder of images.
-    name: str = "digits"
-    #: Where NAME.npz is looked for, and where torchvision downloads to.
-    root: str = "data"
-    #: A union of these, in place of `name`.
-    parts: list[Part] = field(default_factory=list)
-    #: Training rows held out for validation, unless the data has its own: a share below 1, or a count.
-    val: float = 0.2
-    #: Rows held out for the test, unless the data has its own: a share below 1, or a count.
-    test: float = 0.2
-    #: The most rows kept of each split, after splitting.
-    max_train: int | None = None
+    name: str = setting(
+        "digits",
+        "digits, mnist, fashion_mnist, cifar10, cifar100, or the path of a .npz file or of a folder of "
+        "images.",
+    )
+    root: str = setting("data", "Where NAME.npz is looked for, and where torchvision downloads to.")
+    parts: list[Part] = setting([], "A union of these, in place of `name`.")
+    val: float = setting(
+        0.2,
+        "Training rows held out for validation, unless the data has its own: a share below 1, or a count.",
+    )
+    test: float = setting(
+        0.2, "Rows held out for the test, unless the data has its own: a share below 1, or a count."
+    )
+    max_train: int | None = setting(None, "The most rows kept of each split, after splitting.")
     max_val: int | None = None
     max_test: int | None = None
-    #: Chooses the splits.
-    seed: int = 0
+    seed: int = setting(0, "Chooses the splits.")
     batch_size: int = 128
-    #: Resize to this many pixels a side, and convert to 1 or 3 channels. By default as the images are.
-    size: int | None = None
+    size: int | None = setting(
+        None,
+        "Resize to this many pixels a side, and convert to 1 or 3 channels. By default as the images are.",
+    )
     channels: int | None = None
-    #: Move training images by up to this many pixels, mirror them, and blank a square of this side.
-    shift: int = 0
+    shift: int = setting(
+        0, "Move training images by up to this many pixels, mirror them, and blank a square of this side."
+    )
     flip: bool = False
     cutout: int = 0
 

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -74,8 +73,8 @@ class Operation:
     @property
     def parameters(self) -> dict[str, inspect.Parameter]:
         """The function's parameters, by the settings that give them."""
-        own = list(inspect.signature(self.function).parameters.values())[1 + self.trains :]
-        return {"members" if one.name == "parents" else one.name: one for one in own}
+        settings = list(inspect.signature(self.function).parameters.values())[1 + self.trains :]
+        return {"members" if one.name == "parents" else one.name: one for one in settings}
 
     def check_numbers(self, **given: Any) -> None:
         """Refuse a number outside its range."""
@@ -85,8 +84,8 @@ class Operation:
 
     def __call__(self, *arguments: Any, **given: Any) -> Any:
         """Call the function with those of the settings that are its own."""
-        own = {one.name: given[key] for key, one in self.parameters.items() if key in given}
-        return self.function(*arguments, **own)
+        taken = {one.name: given[key] for key, one in self.parameters.items() if key in given}
+        return self.function(*arguments, **taken)
 
 
 _REGISTERED: dict[str, Operation] = {}
@@ -106,7 +105,6 @@ def register(name: str, **description: Any) -> Callable[[F], F]:
 
 def all_operations() -> dict[str, Operation]:
     """Every operation, in the order of the names."""
-    operations = import_module("logifold.evolution.operations")
-    for module in pkgutil.iter_modules(operations.__path__):
-        import_module(f"{operations.__name__}.{module.name}")
+    # By name, since the operations import this file.
+    import_module("logifold.evolution.operations")
     return dict(sorted(_REGISTERED.items()))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from logifold.errors import LogifoldError, listing
+from logifold.setting import setting
 
 if TYPE_CHECKING:
     from torch import nn
@@ -21,25 +22,32 @@ SCHEDULES = ("one_cycle", "steps", "constant")
 class Recipe:
     """The defaults suit most networks. `docs/data-and-networks.md` has the paper's recipe and faster ones."""
 
-    #: adamw, adam, sgd or muon. Muon trains the hidden weight matrices, and AdamW the rest.
-    optimizer: str = "adamw"
-    #: The highest learning rate. Under muon, that of the biases, norms and head.
-    lr: float = 1e-3
-    #: Under muon, the length of the longest step of a weight matrix, as a share of its norm.
-    muon_lr: float = 0.1
-    #: Also Adam's first beta.
-    momentum: float = 0.9
-    #: Decoupled under adamw and muon, added to the gradient under adam and sgd. Never on biases and norms.
-    weight_decay: float = 0.01
-    #: one_cycle rises and falls to zero in straight lines; steps follows `milestones`; or constant.
-    schedule: str = "one_cycle"
-    #: The share of the run over which one_cycle rises.
-    warmup: float = 0.1
-    #: Under steps, the rate is `lr` times `factors[i]` after the share `milestones[i]` of the run.
-    milestones: list[float] = field(default_factory=lambda: [0.4, 0.6, 0.8, 0.9])
+    optimizer: str = setting(
+        "adamw", "adamw, adam, sgd or muon. Muon trains the hidden weight matrices, and AdamW the rest."
+    )
+    lr: float = setting(1e-3, "The highest learning rate. Under muon, that of the biases, norms and head.")
+    muon_lr: float = setting(
+        0.1, "Under muon, the length of the longest step of a weight matrix, as a share of its norm."
+    )
+    momentum: float = setting(0.9, "Also Adam's first beta.")
+    weight_decay: float = setting(
+        0.01,
+        "Decoupled under adamw and muon, added to the gradient under adam and sgd. Never on biases and "
+        "norms.",
+    )
+    schedule: str = setting(
+        "one_cycle",
+        "one_cycle rises and falls to zero in straight lines; steps follows `milestones`; or constant.",
+    )
+    warmup: float = setting(0.1, "The share of the run over which one_cycle rises.")
+    milestones: list[float] = setting(
+        [0.4, 0.6, 0.8, 0.9],
+        "Under steps, the rate is `lr` times `factors[i]` after the share `milestones[i]` of the run.",
+    )
     factors: list[float] = field(default_factory=lambda: [0.1, 0.01, 0.001, 0.0005])
-    #: It caps a chart's certainty, and so leaves the refined vote's highest levels empty.
-    label_smoothing: float = 0.0
+    label_smoothing: float = setting(
+        0.0, "It caps a chart's certainty, and so leaves the refined vote's highest levels empty."
+    )
 
     def __post_init__(self) -> None:
         for key, choices in (("optimizer", OPTIMIZERS), ("schedule", SCHEDULES)):

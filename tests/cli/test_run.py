@@ -128,9 +128,9 @@ def test_shipped_configs_are_valid(name):
 def test_help_needs_no_torch():
     script = """
 import sys
-from logifold.cli import command_modules, main
+from logifold.cli import COMMANDS, main
 assert main(["--help"]) == 0
-for command in command_modules():
+for command in COMMANDS:
     assert main([command, "--help"]) == 0
 assert "torch" not in sys.modules
 """

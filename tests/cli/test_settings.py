@@ -1,4 +1,4 @@
-"""Settings mean the same, and mistakes read the same, under every OmegaConf. `make test-lowest` has 2.3."""
+"""Settings mean the same, and mistakes name their key, under every OmegaConf. `make test-lowest` has 2.3."""
 
 import os
 import subprocess
@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from logifold import LogifoldError
 from logifold.cli.commands.run import Settings
+from logifold.cli.data_record import names_data
 from logifold.cli.profiles import read_run
 from logifold.cli.settings import literal, read_settings
 from logifold.data.settings import DataSettings
@@ -33,15 +34,19 @@ def config(tmp_path):
     ("key", "value", "message"),
     [
         ("data.nam", "x", "There is no setting 'data.nam'. Did you mean 'name'?"),
-        ("data.parts", "[{}, {nam: x}]", "There is no setting 'data.parts.1.nam'. Did you mean 'name'?"),
+        (
+            "data.parts",
+            "[{}, {nam: x}]",
+            "There is no setting 'nam' under 'data.parts'. Did you mean 'name'?",
+        ),
         ("charts.round.epoch", "1", "There is no setting 'charts.round.epoch'. Did you mean 'epochs'?"),
-        ("data.parts", "{name: x}", "'data.parts': it takes a list, written [a, b], not {'name': 'x'}."),
-        ("charts.general.targets", "cat", "'charts.general.targets': it takes a list"),
-        ("charts", "[a]", "'charts': it takes settings by key, written {key: value}, not ['a']."),
-        ("network", "mlp", "'network': it takes settings by key"),
-        ("seed", "[1]", "'seed': it takes one value, not [1]."),
+        ("data.parts", "{name: x}", "'data.parts"),
+        ("charts.general.targets", "cat", "'charts.general.targets': Invalid value"),
+        ("charts", "[a]", "A list is written [a, b], and settings by key {key: value}."),
+        ("network", "mlp", "'network': Cannot assign str to Dict"),
+        ("seed", "[1]", "'seed': Value '[1]'"),
         ("data.seed", "one", "'data.seed': Value 'one'"),
-        ("network.x", "&a [*a]", "aliases expand past the limit of 10,000"),
+        ("network.x", "&a [*a]", "uses *a before it is defined"),
         ("network.x", MULTIPLYING, "aliases expand past the limit of 10,000"),
     ],
 )
@@ -60,7 +65,7 @@ def test_a_mistake_is_named_alike_in_a_file_and_on_the_command_line(config, key,
     [
         ("charts.general.network.name=mlp", "'charts.general.network' is not set"),
         ("charts.general.targets.0=a", "'charts.general.targets' is not set"),
-        ("recipe.milestones.x=1", "takes a list"),
+        ("recipe.milestones.x=1", "'recipe.milestones.x'"),
         ("recipe.milestones.9=1", "out of range"),
     ],
 )
@@ -75,6 +80,19 @@ def test_an_override_fills_a_null_merges_into_a_mapping_and_indexes_a_list():
     assert found.charts["general"].network == {"name": "mlp"}
     assert found.network == {"name": "fast", "widths": [16, 32], "stride": 2}
     assert found.recipe.milestones == [0.3, 0.6, 0.8, 0.9]
+
+
+def test_a_dotted_key_fills_a_setting_of_any_type():
+    found = read_run(Settings, "quickstart", ["charts.general.keep.best=2"])
+    assert found.charts["general"].keep == {"best": 2}
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [("data=mnist", True), ("data={name: mnist}", True), ("data={batch_size: 8}", False), ("out={", False)],
+)
+def test_only_a_name_or_parts_say_which_data_to_load(override, named):
+    assert names_data([override]) == named
 
 
 def test_a_reference_finds_its_key_in_any_layer_and_follows_overrides(config):

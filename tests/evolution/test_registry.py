@@ -1,4 +1,4 @@
-"""An operation is one file, and nothing else names it."""
+"""An operation that is registered works in configs, in commands and in the story."""
 
 import pytest
 
@@ -26,8 +26,7 @@ def shake(society, training, parent=None, *, noise=0.01, name=None):
 """
 PROGRAM = """
 import sys
-from logifold.evolution import operations
-operations.__path__.append("toys")
+import toys.shake
 from logifold.cli import main
 assert main(["grow", "--help"]) == 0 and "torch" not in sys.modules
 assert main(["battle", "run/society", "accuracy=2"]) == 2 and main(["battle", "run/society"]) == 0

@@ -9,11 +9,12 @@ SOURCE is one of:
 A model answers the validation split of the society's data, or of data=, as images in 0..1."""
 
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import logifold
@@ -21,29 +22,36 @@ from logifold.cli.named_models import LIBRARY, input_shape, is_named, named_netw
 from logifold.cli.settings import read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
+from logifold.setting import setting
 
 ARGUMENTS = ("SOCIETY", "NAME", "SOURCE")
 
 
 @dataclass
 class Settings:
-    #: [cat, [dog, fox]] with one entry per output, {dog: [151-268], cat: [tabby]} to merge the model's
-    #: outputs by position or name, or a YAML file of either.
-    targets: str | None = None
-    #: logits, probs or log-probs. Saved outputs must say.
-    kind: str | None = None
-    #: [cat, dog, fox] or a YAML file of that list, for a new society. By default those of the data.
-    classes: str | None = None
-    #: The file of validation labels, for saved outputs.
-    labels: str | None = None
-    #: For checkpoints: fast, {name: mlp, widths: [64]}, torchvision:NAME, timm:NAME, hf:NAME or
-    #: module:function.
-    network: str | None = None
-    #: The side in pixels at which a torchvision or timm model sees images, if not its own.
-    size: int | None = None
-    #: As in a pool's manifest, these four settle how both files are read. Where the labels need another
-    #: value, give it as labels_header and so on.
-    header: bool | None = None
+    targets: str | None = setting(
+        None,
+        "[cat, [dog, fox]] with one entry per output, {dog: [151-268], cat: [tabby]} to merge the model's "
+        "outputs by position or name, or a YAML file of either.",
+    )
+    kind: str | None = setting(None, "logits, probs or log-probs. Saved outputs must say.")
+    classes: str | None = setting(
+        None, "[cat, dog, fox] or a YAML file of that list, for a new society. By default those of the data."
+    )
+    labels: str | None = setting(None, "The file of validation labels, for saved outputs.")
+    network: str | None = setting(
+        None,
+        "For checkpoints: fast, {name: mlp, widths: [64]}, torchvision:NAME, timm:NAME, hf:NAME or "
+        "module:function.",
+    )
+    size: int | None = setting(
+        None, "The side in pixels at which a torchvision or timm model sees images, if not its own."
+    )
+    header: bool | None = setting(
+        None,
+        "As in a pool's manifest, these four settle how both files are read. Where the labels need another "
+        "value, give it as labels_header and so on.",
+    )
     id: str | None = None
     separator: str | None = None
     key: str | None = None
@@ -55,12 +63,16 @@ class Settings:
 
 
 def main(path: str, name: str, source: str, overrides: list[str]) -> None:
+    from logifold.cli.data_record import names_data, read_over_data, remember_data, require_data
     from logifold.cli.finishing import console
     from logifold.files import local_path
 
     folder = local_path(path, "A society")
-    overrides = [re.sub(r"^data=(?!\{)", "data.name=", item) for item in overrides]
-    settings = read_settings(Settings, overrides)
+    existing = logifold.Society(folder) if (folder / "society.json").exists() else None
+    if existing is None:
+        settings = read_settings(Settings, overrides)
+    else:
+        settings = read_over_data(Settings, existing, overrides)
     if Path(source).suffix in (".pkl", ".pickle", ".joblib"):
         raise LogifoldError(
             f"Chart {name!r} ({source}) is a pickle, and reading it could run code. If you trust it, load it "
@@ -75,9 +87,28 @@ def main(path: str, name: str, source: str, overrides: list[str]) -> None:
     if settings.size is not None and not LIBRARY.fullmatch(settings.network or source):
         raise LogifoldError("`size` is for torchvision and timm models. Leave it out, or set `data.size`.")
 
-    with _nothing_left_behind(folder):
-        add = _add_model if is_model else _add_outputs
-        society, before = add(path, name, source, settings, overrides)
+    if is_model and existing is not None:
+        require_data(existing, overrides)
+    elif is_model and not names_data(overrides):
+        raise LogifoldError(
+            f"There is no society at {path}. To create one, give data=NAME, a file or a folder."
+        )
+    if existing is None and not is_model and settings.classes is None:
+        raise LogifoldError(
+            f"There is no society at {path}. To create one, give its classes, as classes=[a,b]."
+        )
+
+    before = {} if existing is None else existing.members
+    add = partial(_add_model if is_model else _add_outputs, name=name, source=source, settings=settings)
+    if existing is None:
+        _create(folder, add)
+    else:
+        add(folder)
+    society = logifold.Society(folder)
+    # Members that came another way may expect other inputs than these.
+    has_first_weights = is_model and all(member.weights is None for member in before.values())
+    if has_first_weights and not society.read_note("data"):
+        remember_data(society, settings.data)
     evidence = society.evidence([member.name for member in society.members.values() if member.run == name])
     for chart in evidence.atlas.charts:
         event = "was a member already" if chart in before else "joined"
@@ -85,72 +116,59 @@ def main(path: str, name: str, source: str, overrides: list[str]) -> None:
         console().print(f"{chart} {event}: {accuracy}", soft_wrap=True)
 
 
-@contextmanager
-def _nothing_left_behind(folder: Path) -> Iterator[None]:
-    """Take back a society that was created only for a member that is then refused."""
-    had_folder, had_society = folder.exists(), (folder / "society.json").exists()
-    try:
-        yield
-    finally:
-        if not had_society and (folder / "society.json").exists() and not (folder / "members").exists():
-            for file in (folder / "society.json", folder / ".lock", *folder.glob("notes/roster-*.json")):
-                file.unlink(missing_ok=True)
+def _create(folder: Path, add: Callable[[Path], None]) -> None:
+    """Make a society together with its first member, so that one that is refused leaves nothing behind."""
+    place = folder.absolute()
+    nearest = next(path for path in (place, *place.parents) if path.is_dir())
+    with TemporaryDirectory(prefix=".logifold-", dir=nearest) as scratch:
+        draft = Path(scratch, "society")
+        add(draft)
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            # It fails if another process has made the society meanwhile.
             with suppress(OSError):
-                (folder / "notes").rmdir()
-                if not had_folder:
-                    folder.rmdir()
+                draft.rename(folder)
+                return
+    # A folder that is there is never replaced, and the draft has shown that the member is sound.
+    add(folder)
 
 
-def _add_outputs(
-    path: str, name: str, source: str, settings: Settings, overrides: list[str]
-) -> tuple["logifold.Society", set[str]]:
+def _add_outputs(folder: Path, name: str, source: str, settings: Settings) -> None:
     from logifold.society.admission.adding import Addition
 
-    def reading(prefix: str) -> dict[str, Any]:
-        keys = ("header", "id", "separator", "key")
-        given = {k: v for p in ("", prefix) for k in keys if (v := getattr(settings, p + k)) is not None}
-        column, separator = given.get("id", ""), given.get("separator", "")
-        return given | {
-            "id": False if column == "false" else int(column) if column.isdecimal() else column or None,
-            "separator": separator.replace("\\t", "\t") or None,
-        }
-
-    society = logifold.Society(path, _classes(settings))
-    before, files = set(society.members), {"outputs": reading(""), "labels": reading("labels_")}
+    society = logifold.Society(folder, _classes(settings))
+    reading = {"outputs": _reading(settings, ""), "labels": _reading(settings, "labels_")}
     targets = _targets(settings, society)
-    try:
-        Addition(society, name, targets=targets, kind=settings.kind, val=settings.labels, reading=files).add(
-            source
-        )
-    except LogifoldError as error:
-        # The readers word their remedies for a manifest.
-        prefix = "labels_" if str(error).startswith("Labels (") else ""
-        remedy = re.sub(r"`(header|id|separator|key)(: |(?=`))", rf"`{prefix}\1=", str(error))
-        raise LogifoldError(remedy) from error
-    return society, before
+    addition = Addition(
+        society, name, targets=targets, kind=settings.kind, val=settings.labels, reading=reading
+    )
+    addition.add(source)
 
 
-def _add_model(
-    path: str, name: str, source: str, settings: Settings, overrides: list[str]
-) -> tuple["logifold.Society", set[str]]:
+def _reading(settings: Settings, prefix: str) -> dict[str, Any]:
+    """The keywords of a `File`, from the settings that start with ``prefix`` or else from the shared ones."""
+    reading: dict[str, Any] = {"typed_prefix": prefix}
+    for key in ("header", "id", "separator", "key"):
+        value = getattr(settings, prefix + key)
+        reading[key] = getattr(settings, key) if value is None else value
+    column = reading["id"] or ""
+    reading["id"] = False if column == "false" else int(column) if column.isdecimal() else column or None
+    reading["separator"] = (reading["separator"] or "").replace("\\t", "\t") or None
+    return reading
+
+
+def _add_model(folder: Path, name: str, source: str, settings: Settings) -> None:
     import torch
 
-    from logifold.cli.data_record import remember_data, settings_with_data
     from logifold.data.load import load_data
     from logifold.society.admission.adding import Addition
 
-    exists = Path(path, "society.json").expanduser().exists()
-    society = logifold.Society(path, _classes(settings)) if exists else None
-    if society is not None:
-        settings = settings_with_data(Settings, society, overrides)
-    elif not any(item.startswith(("data.name=", "data.parts=", "data=")) for item in overrides):
-        raise LogifoldError(
-            f"There is no society at {path}. To create one, give data=NAME, a file or a folder."
-        )
     data = load_data(settings.data)
-    society = society or logifold.Society(path, _classes(settings) or data.classes)
-    before, targets = society.members, _targets(settings, society)
-    if (shapes := {tuple(shape) for m in before.values() if (shape := input_shape(m))}) - {tuple(data.shape)}:
+    is_new = not (folder / "society.json").exists()
+    society = logifold.Society(folder, _classes(settings) or (data.classes if is_new else None))
+    targets = _targets(settings, society)
+    shapes = {tuple(shape) for shape in map(input_shape, society.members.values()) if shape}
+    if shapes - {tuple(data.shape)}:
         raise LogifoldError(
             f"The society's members take images shaped {list(min(shapes))}, not {data.shape}. "
             "Set `data.size` and `data.channels` to match."
@@ -174,10 +192,6 @@ def _add_model(
     )
     with running(f"Chart {name!r}", f"Check that it takes images shaped {data.shape}."):
         addition.add(*((module,) if settings.network is None else (source, module)))
-    # Members that came another way may expect other inputs than these.
-    if all(member.weights is None for member in before.values()) and not society.read_note("data"):
-        remember_data(society, settings.data)
-    return society, set(before)
 
 
 def _plain_yaml(text: str, key: str) -> Any:
@@ -185,7 +199,8 @@ def _plain_yaml(text: str, key: str) -> Any:
     from logifold.limits import MAX_MANIFEST_BYTES
     from logifold.plain_yaml import parse
 
-    path, in_place = Path(text).expanduser(), text.lstrip().startswith(("[", "{"))
+    path = Path(text).expanduser()
+    in_place = text.lstrip().startswith(("[", "{"))
     if not in_place and not (path.is_file() and path.stat().st_size <= MAX_MANIFEST_BYTES):
         raise LogifoldError(
             f"`{key}` must be a list such as [cat, dog], or a YAML file of at most {MAX_MANIFEST_BYTES:,} "

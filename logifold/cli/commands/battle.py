@@ -7,16 +7,15 @@ from logifold.cli.settings import read_settings
 from logifold.errors import listing
 from logifold.evolution.operations.selection import undo_battle
 from logifold.evolution.registry import all_operations
+from logifold.setting import setting
 
 ARGUMENTS = ("SOCIETY",)
 
 
 @dataclass
 class Settings:
-    #: The wanted accuracy at which a chart is certain.
-    accuracy: float = 0.95
-    #: Bring back the losers of the latest battle instead.
-    undo: bool = False
+    accuracy: float = setting(0.95, "The wanted accuracy at which a chart is certain.")
+    undo: bool = setting(False, "Bring back the losers of the latest battle instead.")
 
 
 def main(path: str, overrides: list[str]) -> None:

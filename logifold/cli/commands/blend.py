@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from logifold.cli.settings import read_settings
 from logifold.cli.vote_settings import VoteSettings
 from logifold.errors import LogifoldError
+from logifold.setting import setting
 
 if TYPE_CHECKING:
     from logifold.pools.manifest import Manifest
@@ -19,24 +20,29 @@ ARGUMENTS = ("OOF", "TEST...")
 
 @dataclass
 class Settings(VoteSettings):
-    #: What the outputs are: logits, probs or log-probs. Or one for each model, with commas between them.
-    kind: str | None = None
-    #: The column of the labels, if it is not called label, target or the like.
-    label: str | None = None
-    #: A file of the labels, if the out-of-fold files have none.
-    labels: str | None = None
-    #: A file of the test rows' labels, to score the vote.
-    test_labels: str | None = None
-    #: [cat, dog], in the order of columns that are not named after them. By default the labels', sorted.
-    classes: str | None = None
-    #: The column of the ids, if several could be, or false.
-    id: str | None = None
-    #: The columns of outputs, if they are not found by themselves: prob_*, or names with commas between them.
-    key: str | None = None
-    #: The column, beside the labels, of each row's patient, site or the like.
-    groups: str | None = None
-    #: The character between the cells, if it is not found by itself.
-    separator: str | None = None
+    kind: str | None = setting(
+        None,
+        "What the outputs are: logits, probs or log-probs. Or one for each model, with commas between them.",
+    )
+    label: str | None = setting(
+        None, "The column of the labels, if it is not called label, target or the like."
+    )
+    labels: str | None = setting(None, "A file of the labels, if the out-of-fold files have none.")
+    test_labels: str | None = setting(None, "A file of the test rows' labels, to score the vote.")
+    classes: str | None = setting(
+        None,
+        "[cat, dog], in the order of columns that are not named after them. By default the labels', sorted.",
+    )
+    id: str | None = setting(None, "The column of the ids, if several could be, or false.")
+    key: str | None = setting(
+        None,
+        "The columns of outputs, if they are not found by themselves: prob_*, or names with commas between "
+        "them.",
+    )
+    groups: str | None = setting(
+        None, "The column, beside the labels, of each row's patient, site or the like."
+    )
+    separator: str | None = setting(None, "The character between the cells, if it is not found by itself.")
 
 
 def main(*arguments: Any) -> None:

@@ -8,19 +8,21 @@ from typing import Any
 
 import logifold
 from logifold.cli.named_models import imported, read_build, running
-from logifold.cli.settings import read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import DamageError, LogifoldError
+from logifold.setting import setting
 
 ARGUMENTS = ("SOCIETY",)
 
 
 @dataclass
 class Settings:
-    #: module:function that gives your own validation loader or data module.
-    val: str | None = None
-    #: For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or hf:NAME.
-    build: dict[str, str] = field(default_factory=dict)
+    val: str | None = setting(None, "module:function that gives your own validation loader or data module.")
+    build: dict[str, str] = setting(
+        {},
+        "For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or "
+        "hf:NAME.",
+    )
     data: DataSettings = field(default_factory=DataSettings)
 
 
@@ -48,17 +50,17 @@ def main(path: str, overrides: list[str]) -> None:
 
 
 def _validation(society: "logifold.Society", overrides: list[str]) -> tuple[Settings, Any]:
+    from logifold.cli.data_record import read_over_data, require_data
 
-    from logifold.cli.data_record import settings_with_data
+    settings = read_over_data(Settings, society, overrides)
+    if settings.val is not None:
+        given = imported(settings.val)
+        with running(settings.val, "It must take no arguments."):
+            return settings, given() if callable(given) else given
+    require_data(society, overrides)
 
-    if not any(item.startswith("val=") for item in overrides):
-        settings = settings_with_data(Settings, society, overrides)
-        from logifold.data.load import load_data
+    from logifold.data.load import load_data
 
-        data = load_data(settings.data)
-        is_folded = getattr(society.validation, "folds", None) is not None
-        return settings, data.replace(val=data.pooled()) if is_folded else data
-    settings = read_settings(Settings, overrides)
-    given = imported(str(settings.val))
-    with running(str(settings.val), "It must take no arguments."):
-        return settings, given() if callable(given) else given
+    data = load_data(settings.data)
+    is_folded = getattr(society.validation, "folds", None) is not None
+    return settings, data.replace(val=data.pooled()) if is_folded else data

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import logifold
 from logifold.cli.named_models import read_build, running
-from logifold.cli.settings import read_settings
 from logifold.cli.vote_settings import RuleSettings, check_folder
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
+from logifold.setting import setting
 
 if TYPE_CHECKING:
     from logifold.deploy.compression import Compression
@@ -21,17 +21,21 @@ if TYPE_CHECKING:
 
 ARGUMENTS = ("SOCIETY",)
 
-T = TypeVar("T")
+T = TypeVar("T", bound="Sampling")
 
 
 @dataclass
 class Sampling(RuleSettings):
     """What a command takes that runs a society's networks on one batch."""
 
-    #: For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or hf:NAME.
-    build: dict[str, str] = field(default_factory=dict)
-    #: In place of data: the shape of one float32 input, such as [3,32,32].
-    shape: list[int] | None = None
+    build: dict[str, str] = setting(
+        {},
+        "For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or "
+        "hf:NAME.",
+    )
+    shape: list[int] | None = setting(
+        None, "In place of data: the shape of one float32 input, such as [3,32,32]."
+    )
     data: DataSettings = field(default_factory=DataSettings)
 
     def __post_init__(self) -> None:
@@ -44,20 +48,17 @@ class Sampling(RuleSettings):
 
 @dataclass
 class Settings(Sampling):
-    #: The committee to save. It replaces any of that name.
-    name: str = "fast"
-    #: The accuracy that may be lost, as a fraction. The default is 0.001, unless there is a budget.
-    loss: float | None = None
-    #: The milliseconds that an input may take on average.
-    budget: float | None = None
-    #: How many inputs will be voted on at a time.
-    batch: int = 1024
-    #: A saved committee or a run, to choose from in place of all the active members.
-    committee: str | None = None
-    #: Where to time the members, such as cuda:0.
-    device: str = "cpu"
-    #: A folder for compression.json, which holds the table.
-    out: str | None = None
+    name: str = setting("fast", "The committee to save. It replaces any of that name.")
+    loss: float | None = setting(
+        None, "The accuracy that may be lost, as a fraction. The default is 0.001, unless there is a budget."
+    )
+    budget: float | None = setting(None, "The milliseconds that an input may take on average.")
+    batch: int = setting(1024, "How many inputs will be voted on at a time.")
+    committee: str | None = setting(
+        None, "A saved committee or a run, to choose from in place of all the active members."
+    )
+    device: str = setting("cpu", "Where to time the members, such as cuda:0.")
+    out: str | None = setting(None, "A folder for compression.json, which holds the table.")
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -93,17 +94,12 @@ def main(path: str, overrides: list[str]) -> None:
 
 def read_sampling(schema: type[T], society: "logifold.Society", overrides: list[str]) -> T:
     """The settings, with the data of the society's run unless ``shape`` stands in for data."""
+    from logifold.cli.data_record import read_over_data, require_data
 
-    from logifold.cli.data_record import settings_with_data
-
-    if any(item.startswith("shape=") for item in overrides):
-        return read_settings(schema, overrides)
-    if not society.read_note("data") and not any(item.startswith("data") for item in overrides):
-        raise LogifoldError(
-            f"The society at {society.path} was not made by `logifold run`, so its inputs are not known. "
-            "Give the shape of one, as in shape=[3,32,32], or data=NAME."
-        )
-    return settings_with_data(schema, society, overrides)
+    settings = read_over_data(schema, society, overrides)
+    if settings.shape is None:
+        require_data(society, overrides, "Give the shape of one input, as in shape=[3,32,32], or data=NAME.")
+    return settings
 
 
 def sample(

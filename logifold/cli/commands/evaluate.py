@@ -6,16 +6,21 @@ import logifold
 from logifold.cli.named_models import read_build
 from logifold.cli.trainers import TrainerSettings
 from logifold.data.settings import DataSettings
+from logifold.setting import setting
 
 ARGUMENTS = ("SOCIETY",)
 
 
 @dataclass
 class Settings(TrainerSettings):
-    #: A saved committee or a run, to vote in place of all the active members.
-    committee: str | None = None
-    #: For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or hf:NAME.
-    build: dict[str, str] = field(default_factory=dict)
+    committee: str | None = setting(
+        None, "A saved committee or a run, to vote in place of all the active members."
+    )
+    build: dict[str, str] = setting(
+        {},
+        "For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or "
+        "hf:NAME.",
+    )
     data: DataSettings = field(default_factory=DataSettings)
 
 

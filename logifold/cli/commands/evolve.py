@@ -9,20 +9,19 @@ from typing import Any
 import logifold
 from logifold.cli.config import GrowingSettings, Step
 from logifold.data.settings import DataSettings
+from logifold.setting import setting
 
 ARGUMENTS = ("SOCIETY",)
 
 
 @dataclass
 class Settings(GrowingSettings):
-    #: The budget on the clock.
-    minutes: float | None = None
-    #: Or the budget in passes over the training rows.
-    epochs: int | None = None
-    #: The children are NAME/generation-001 and so on.
-    name: str = "evolve"
-    #: The keys in which the recipe differs from that of the chart being trained further.
-    recipe: dict[str, Any] = field(default_factory=dict)
+    minutes: float | None = setting(None, "The budget on the clock.")
+    epochs: int | None = setting(None, "Or the budget in passes over the training rows.")
+    name: str = setting("evolve", "The children are NAME/generation-001 and so on.")
+    recipe: dict[str, Any] = setting(
+        {}, "The keys in which the recipe differs from that of the chart being trained further."
+    )
     data: DataSettings = field(default_factory=DataSettings)
 
 

@@ -8,21 +8,21 @@ import logifold
 from logifold.cli.commands.compress import Sampling, read_sampling, sample
 from logifold.cli.named_models import running
 from logifold.cli.vote_settings import check_folder
+from logifold.setting import setting
 
 ARGUMENTS = ("SOCIETY",)
 
 
 @dataclass
 class Settings(Sampling):
-    #: The name given to compress, another committee or a run, or null for all the active members.
-    #: Left empty it is fast, unless the members have changed since that was compressed.
-    committee: str | None = ""
-    #: Where the export runs unless it is told otherwise, such as cuda:0.
-    device: str = "cpu"
-    #: torch or onnx.
-    format: str = "torch"
-    #: The folder to write.
-    out: str = "exported"
+    committee: str | None = setting(
+        "",
+        "The name given to compress, another committee or a run, or null for all the active members. Left "
+        "empty it is fast, unless the members have changed since that was compressed.",
+    )
+    device: str = setting("cpu", "Where the export runs unless it is told otherwise, such as cuda:0.")
+    format: str = setting("torch", "torch or onnx.")
+    out: str = setting("exported", "The folder to write.")
 
     def __post_init__(self) -> None:
         from logifold.deploy.exporting import check_format

@@ -3,7 +3,7 @@
 Images are brought to the shape of the society's data, with values in 0..1. For a society that was made in
 Python from other inputs, give shape= or prepare=; without either, arrays reach its networks as they are."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import logifold
@@ -12,6 +12,7 @@ from logifold.cli.named_models import input_shape, read_build, running
 from logifold.cli.settings import read_settings
 from logifold.cli.trainers import TrainerSettings, voting_trainer
 from logifold.errors import LogifoldError
+from logifold.setting import setting
 
 if TYPE_CHECKING:
     from logifold.society.member import Member
@@ -21,16 +22,21 @@ ARGUMENTS = ("SOCIETY", "INPUTS...")
 
 @dataclass
 class Settings(TrainerSettings):
-    #: A saved committee or a run, to vote in place of all the active members.
-    committee: str | None = None
-    #: For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or hf:NAME.
-    build: dict[str, str] = field(default_factory=dict)
-    #: [channels, height, width] of the images, if the society does not know it.
-    shape: list[int] | None = None
-    #: module:name of your own transform from a PIL image to a tensor, as ImageFolder takes it.
-    prepare: str | None = None
-    #: The array to take from a file of several.
-    key: str | None = None
+    committee: str | None = setting(
+        None, "A saved committee or a run, to vote in place of all the active members."
+    )
+    build: dict[str, str] = setting(
+        {},
+        "For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or "
+        "hf:NAME.",
+    )
+    shape: list[int] | None = setting(
+        None, "[channels, height, width] of the images, if the society does not know it."
+    )
+    prepare: str | None = setting(
+        None, "module:name of your own transform from a PIL image to a tensor, as ImageFolder takes it."
+    )
+    key: str | None = setting(None, "The array to take from a file of several.")
     batch_size: int = 128
 
     def __post_init__(self) -> None:

@@ -8,41 +8,38 @@ from typing import Any
 
 import logifold
 from logifold.cli.named_models import imported, read_build, running
-from logifold.cli.settings import read_settings
 from logifold.data.settings import DataSettings
 from logifold.errors import LogifoldError
+from logifold.setting import setting
 
 ARGUMENTS = ("SOCIETY",)
 
 
 @dataclass
 class Settings:
-    #: module:function that gives a loader of the fresh rows.
-    val: str | None = None
-    #: A file of their labels.
-    labels: str | None = None
-    #: For each member that has no weights, its outputs on the fresh rows: outputs.NAME=FILE.
-    outputs: dict[str, str] = field(default_factory=dict)
-    #: Keep the present rows too.
-    join: bool = False
-    #: Bring back the validation set from before the latest revalidation instead.
-    undo: bool = False
-    #: Then say whether this accuracy can be promised.
-    accuracy: float | None = None
-    #: For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or hf:NAME.
-    build: dict[str, str] = field(default_factory=dict)
+    val: str | None = setting(None, "module:function that gives a loader of the fresh rows.")
+    labels: str | None = setting(None, "A file of their labels.")
+    outputs: dict[str, str] = setting(
+        {}, "For each member that has no weights, its outputs on the fresh rows: outputs.NAME=FILE."
+    )
+    join: bool = setting(False, "Keep the present rows too.")
+    undo: bool = setting(False, "Bring back the validation set from before the latest revalidation instead.")
+    accuracy: float | None = setting(None, "Then say whether this accuracy can be promised.")
+    build: dict[str, str] = setting(
+        {},
+        "For each run whose network the society cannot rebuild: build.RUN=module:function, timm:NAME or "
+        "hf:NAME.",
+    )
     data: DataSettings = field(default_factory=DataSettings)
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.cli.data_record import settings_with_data
+    from logifold.cli.data_record import names_data, read_over_data
     from logifold.voting.rule import check_accuracy
 
     society = logifold.Society(path)
-    has_data = any(item.startswith(("data=", "data.name=", "data.parts=")) for item in overrides)
-    settings = (
-        settings_with_data(Settings, society, overrides) if has_data else read_settings(Settings, overrides)
-    )
+    has_data = names_data(overrides)
+    settings = read_over_data(Settings, society, overrides)
     check_accuracy(settings.accuracy)
     if [has_data, settings.val is not None, settings.labels is not None, settings.undo].count(True) != 1:
         raise LogifoldError("Give one of val=module:function, data=NAME, labels=FILE and undo=true.")

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 import logifold
 from logifold.cli.settings import read_settings
 from logifold.errors import LogifoldError
+from logifold.setting import setting
 
 ARGUMENTS = ("SOCIETY", "FILE")
 
 
 @dataclass
 class Settings:
-    #: A member, or a run or committee whose best single network is meant. By default the best of all.
-    member: str | None = None
-    #: Which fold's model, for a member that is the mean of several.
-    fold: int | None = None
+    member: str | None = setting(
+        None,
+        "A member, or a run or committee whose best single network is meant. By default the best of all.",
+    )
+    fold: int | None = setting(None, "Which fold's model, for a member that is the mean of several.")
 
 
 def main(path: str, file: str, overrides: list[str]) -> None:
