@@ -46,7 +46,8 @@ def require_data(society: Society, overrides: Sequence[str], remedy: str = _NAME
     """Refuse to go on with data that is neither recorded nor named."""
     if not society.read_note("data") and not names_data(overrides):
         raise LogifoldError(
-            f"The society at {society.path} was not made by `logifold run`, so its data is not known. {remedy}"
+            f"The society at {society.path} was not made by `logifold run`, so its data is not known. "
+            f"{remedy}"
         )
 
 

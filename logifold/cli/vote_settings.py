@@ -56,11 +56,11 @@ class RuleSettings:
 
     def make_rule(self) -> "Rule":
         """The rule, not yet fitted."""
-        from logifold.voting.promise.rule import CertifiedRule
+        from logifold.voting.certified import CertifiedRule
         from logifold.voting.rules import make_rule
 
         rule, goal = make_rule(self.rule), self.goal()
-        if goal and not isinstance(rule, CertifiedRule):
+        if goal.keys() - {"on_shift"} and not isinstance(rule, CertifiedRule):
             raise LogifoldError(
                 f"`{next(iter(goal))}` needs calibrated probabilities, which the {self.rule} vote does not "
                 "give. Use rule=glued."

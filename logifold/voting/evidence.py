@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
+from logifold.voting.copies import find_originals, first_alike
 from logifold.voting.outputs import LazyLogits, Logits, take_rows
-from logifold.voting.promise.copies import find_originals, first_alike
 from logifold.voting.targets import Atlas, Targets, flat_target, owners
 
 CALIBRATION_SHARE = 0.5
@@ -104,6 +104,11 @@ class Evidence:
         """For each row, the position of its first copy: (rows,), on the CPU."""
         charts = ((self.logits[name], targets) for name, targets in self.atlas.charts.items())
         return find_originals(charts, self.labels, len(self.atlas.classes))
+
+    def units(self) -> Tensor:
+        """(rows,) numbers from 0, on the CPU, shared by the rows that stay together: a group, or copies."""
+        first = self.originals() if self.groups is None else self.groups.cpu()
+        return first.unique(return_inverse=True)[1]
 
     def distinct(self) -> "Evidence":
         """The evidence with one row of each set of copies."""

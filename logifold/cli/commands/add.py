@@ -93,14 +93,11 @@ def main(path: str, name: str, source: str, overrides: list[str]) -> None:
         raise LogifoldError(
             f"There is no society at {path}. To create one, give data=NAME, a file or a folder."
         )
-    if existing is None and not is_model and settings.classes is None:
-        raise LogifoldError(
-            f"There is no society at {path}. To create one, give its classes, as classes=[a,b]."
-        )
 
     before = {} if existing is None else existing.members
     add = partial(_add_model if is_model else _add_outputs, name=name, source=source, settings=settings)
-    if existing is None:
+    knows_classes = is_model or settings.classes is not None
+    if existing is None and knows_classes:
         _create(folder, add)
     else:
         add(folder)

@@ -50,9 +50,9 @@ from logifold.training.harvest.validating import (
     whole_loader,
 )
 from logifold.training.ranks import from_every_rank, from_rank_zero, on_rank_zero
-from logifold.voting.deciding.metrics import Metric
+from logifold.voting.metrics import Metric
 from logifold.voting.outputs import check_kind
-from logifold.voting.promise.row_checks import require_home_rows
+from logifold.voting.row_checks import require_home_rows
 from logifold.voting.targets import ClassName, NamedTargets, name_targets, resolve_targets
 
 #: Under Lightning's logger, so that whatever quiets a Trainer quiets this too.
@@ -133,6 +133,7 @@ class Harvest(Callback):
         self._snapshot: dict[str, Tensor] | None = None
         self._buffers: dict[str, Tensor] = {}
         self._growth = Growth()
+        self._given_metric = metric
         self._check: EarlyCheck | None = None
 
     @cached_property
@@ -310,7 +311,7 @@ class Harvest(Callback):
             if joined and _LOG.isEnabledFor(logging.INFO):
                 # A summary is no reason to fail a fit that has ended. `check` names what is damaged.
                 with suppress(DamageError), warnings.catch_warnings(action="ignore"):
-                    if gain := measure_gain(self.society, joined, self.keep.metric):
+                    if gain := measure_gain(self.society, joined, self._given_metric):
                         _LOG.info(f"{self._who}: {gain}")
 
         on_rank_zero(trainer, finish)

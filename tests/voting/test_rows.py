@@ -19,7 +19,7 @@ from logifold.pools import read_pool
 from logifold.voting.baselines import average
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.outputs import to_logits
-from logifold.voting.promise.row_checks import warn_if_chance, warn_of_rows
+from logifold.voting.row_checks import warn_if_chance, warn_of_rows
 from tests.voting.glued_helpers import MIXED, simulate, split, with_chart
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:An accuracy of")
@@ -171,7 +171,8 @@ def test_a_promise_made_in_silence_is_false_no_more_often_than_its_confidence_al
 
 @pytest.mark.long
 def test_the_real_pools_raise_nothing(shared):
-    from logifold.report.evaluation import Evaluation, Panel
+    from logifold.report.evaluation import Evaluation
+    from logifold.report.panel import Panel
 
     for path in (shared / "pools").glob("*.yaml"):
         pool = read_pool(path)
