@@ -58,7 +58,7 @@ class _Loader(*_BASES):  # type: ignore[misc]
 
     def __init__(self, text: str | bytes, most_repeated: int = MAX_REPEATED) -> None:
         _BASES[-1].__init__(self, text)
-        Composer.__init__(self)  # type: ignore[arg-type]
+        Composer.__init__(self)
         self.most_repeated = most_repeated
         self.depth = 0
         self.n_written = 0

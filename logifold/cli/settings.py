@@ -43,7 +43,7 @@ def read_settings(schema: type[T], overrides: Sequence[str], *layers: Mapping[st
     """The schema's defaults, under each layer of config in turn, under the overrides."""
     config = OmegaConf.structured(schema)
     # OmegaConf 2.3 follows a `${key}` while it merges, and would look for the key in that layer alone.
-    whole = OmegaConf.create(OmegaConf.to_container(config))
+    whole = DictConfig(OmegaConf.to_container(config))
     for target in (whole, config):
         # One value at a time, since not every error of OmegaConf's names its key.
         for key, single in itertools.chain.from_iterable(map(_singly, layers)):

@@ -229,7 +229,7 @@ class LabelReader:
             self._refuse(unknown)
         return torch.tensor([self.place[name] for name in names], dtype=torch.long)
 
-    def _refuse(self, labels: list[ClassName]) -> None:
+    def _refuse(self, labels: Sequence[ClassName]) -> None:
         raise LogifoldError(f"The label {listing(labels)} stands for none of the classes. {self.remedy}")
 
     @property
