@@ -15,7 +15,7 @@ from matplotlib.ticker import PercentFormatter
 
 from logifold.pools import Pool, read_pool
 from logifold.report.evaluation import Evaluation
-from logifold.report.panel import Panel
+from logifold.report.methods import Methods
 from logifold.report.views.survey import Survey
 from logifold.report.views.trust import coverage_view
 from logifold.report.views.view import Plot
@@ -71,7 +71,7 @@ def draw_coverage(axes: Axes, evaluation: Evaluation) -> None:
     assert isinstance(view.picture, Plot)
     for method, name, colour in (
         ("glued vote", "logifold", BLUE),
-        (evaluation.panel.best_chart, "best model", AMBER),
+        (evaluation.methods.best_chart, "best model", AMBER),
     ):
         xs, ys = (
             [row[key] for row in view.rows if row["method"] == method] for key in ("coverage", "accuracy")
@@ -97,8 +97,8 @@ def draw_coverage(axes: Axes, evaluation: Evaluation) -> None:
 
 def main(manifest: str, out: str) -> None:
     pool = read_pool(manifest)
-    panel = Panel(pool.evidence, Glued().fit(pool.evidence, PROMISE), [])
-    evaluation = Evaluation(panel, panel.observe(pool.test), pool.test_labels)
+    methods = Methods(pool.evidence, Glued().fit(pool.evidence, PROMISE))
+    evaluation = Evaluation.of(methods, pool.test, pool.test_labels)
     greys: Any = dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), GREY)
     with plt.rc_context({"font.size": 11, "text.color": INK, **greys}):
         figure, (left, right) = plt.subplots(

@@ -13,7 +13,7 @@ import torch
 from logifold import Society
 from logifold.pools import Pool, read_pool
 from logifold.report.evaluation import Evaluation
-from logifold.report.panel import Panel, fit_rivals
+from logifold.report.methods import Methods
 from logifold.training.harvest.growth import Growth
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.rules import make_rule
@@ -38,8 +38,8 @@ def made_up(n_charts: int, n_classes: int, n_rows: int) -> Pool:
 
 def measure(title: str, pool: Pool) -> None:
     evidence, rule = pool.evidence, make_rule("glued").fit(pool.evidence)
-    panel = Panel(evidence, rule, fit_rivals(rule, lambda name: make_rule(name).fit(evidence)))
-    evaluation = Evaluation(panel, panel.observe(pool.test), pool.test_labels)
+    methods = Methods.with_rivals(evidence, rule)
+    evaluation = Evaluation.of(methods, pool.test, pool.test_labels)
     page = seconds(lambda: rule.reasons(pool.test)) + seconds(evaluation.html)
     with tempfile.TemporaryDirectory() as folder:
         society, growth = Society(folder, evidence.atlas.classes), Growth()

@@ -16,7 +16,7 @@ from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
 from logifold.models import build_network
 from logifold.report.evaluation import Evaluation
-from logifold.report.panel import Panel
+from logifold.report.methods import Methods
 from logifold.training.recipe import Recipe
 from logifold.voting.order import Order
 from tests.deploy.helpers import HALVES, THIN, all_outputs, images, pool, society_with_networks
@@ -79,9 +79,9 @@ def test_a_rule_and_its_report_are_as_on_the_cpu(rule, accuracy):
             assert fitted.vote(logits).prediction.device == device
             assert_same(fitted.vote(logits), expected)
             assert torch.allclose(fitted.reasons(logits).weight.cpu(), weights, atol=1e-5)
-        panel = Panel(evidence, fitted, [])
-        observed = panel.observe(logits)
-        report = Evaluation(panel.to("cpu"), observed, test.labels).report()
+        methods = Methods(evidence, fitted)
+        observed = methods.observe(logits)
+        report = Evaluation(methods.to("cpu"), observed, test.labels).report()
     assert report["accuracy"][rule.name] == int((expected.prediction == test.labels).sum()) / 400
 
 

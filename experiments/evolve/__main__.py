@@ -14,7 +14,8 @@ from logifold import Society
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings, Part
 from logifold.society.inference.loading import Networks
-from logifold.voting.baselines import average, best_chart
+from logifold.voting.baselines import average
+from logifold.voting.ranking import rank
 
 
 def compare(right: Tensor, evolved: Tensor) -> dict[str, float]:
@@ -55,7 +56,7 @@ def main() -> None:
     rights = {
         "start": vote(base),
         "evolved": vote(evolved),
-        "evolved_best_chart": mean(evolved, [best_chart(evolved.evidence())]),
+        "evolved_best_chart": mean(evolved, [rank(evolved.evidence(), "score", all_rows=True)[0]]),
         "longer": mean(longer, ["longer"]),
         "longer_in_the_vote": vote(longer),
         "fresh_average": mean(fresh, finals),

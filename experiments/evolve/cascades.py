@@ -22,7 +22,7 @@ from logifold.data.images import ImageData
 from logifold.deploy import compress
 from logifold.deploy.costs import measure_costs, total_cost
 from logifold.society.inference.loading import Networks
-from logifold.voting.baselines import best_chart
+from logifold.voting.ranking import rank
 
 #: The budget, in best members. It leaves a tenth of one for the vote itself.
 BUDGET = 1.4
@@ -47,7 +47,7 @@ def of_experiment(name: str) -> dict[str, Any]:
 @torch.no_grad()
 def measure(society: Society, data: ImageData, logits: Callable[[str], Tensor]) -> dict[str, Any]:
     """Compress within the budget, and test it with each member's (rows, targets) test logits."""
-    networks, best = Networks(society), society.members[best_chart(society.evidence())]
+    networks, best = Networks(society), society.members[rank(society.evidence(), "score", all_rows=True)[0]]
     sample = data.val.images[:BATCH] / 255
     budget = BUDGET * total_cost(measure_costs(networks, {best.name: best}, sample), ROWS)
     chosen = compress(society, sample, budget=budget, batch=ROWS).chosen

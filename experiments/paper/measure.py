@@ -13,7 +13,7 @@ from logifold.cli.building import Run
 from logifold.cli.trainers import make_trainer
 from logifold.data.images import Images
 from logifold.report.evaluation import Evaluation
-from logifold.report.panel import Panel, fit_rivals
+from logifold.report.methods import Methods, fit_rivals
 from logifold.society.inference.loading import Networks
 from logifold.society.society import Society
 from logifold.voting.evidence import Evidence
@@ -44,9 +44,9 @@ def member_logits(run: Run, society: Society, cache: Path) -> dict[str, Tensor]:
 def evaluate(run: Run, society: Society, logits: dict[str, Tensor]) -> Evaluation:
     """The active members' evaluation on the test rows."""
     rule = society.fit(run.settings.rule, run.settings.accuracy)
-    panel = Panel(society.evidence(), rule, fit_rivals(rule, society.fit))
-    observed = panel.observe({name: logits[name] for name in society.active})
-    return Evaluation(panel, observed, run.data.test.labels)
+    methods = Methods(society.evidence(), rule, fit_rivals(rule, society.fit))
+    observed = methods.observe({name: logits[name] for name in society.active})
+    return Evaluation(methods, observed, run.data.test.labels)
 
 
 def committee_answers(evidence: Evidence, logits: dict[str, Tensor], rule: str) -> Tensor:

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logifold.voting.baselines import average, best_chart, class_probabilities
+from logifold.voting.baselines import average, class_probabilities
 from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits
+from logifold.voting.ranking import rank
 
 #: The (rows, classes) probabilities on the test rows, and the CPU seconds that fitting took.
 Outcome = tuple[Tensor, float]
@@ -19,7 +20,7 @@ Peer = Callable[[Evidence, Logits], Outcome]
 
 def _best_chart(evidence: Evidence, test: Logits) -> Outcome:
     start = time.process_time()
-    name = best_chart(evidence)
+    name = rank(evidence, "score", all_rows=True)[0]
     seconds = time.process_time() - start
     return class_probabilities(evidence.atlas, name, test[name]), seconds
 

@@ -18,10 +18,11 @@ from experiments.recording import print_table, record
 from experiments.shift import withholding
 from experiments.shift.societies import outputs_of
 from logifold import Evidence, Glued
-from logifold.voting.baselines import average, best_chart
+from logifold.voting.baselines import average
 from logifold.voting.estimate import estimate_accuracy
 from logifold.voting.monitor import Monitor
 from logifold.voting.outputs import take_rows
+from logifold.voting.ranking import rank
 from logifold.voting.scores import binary_auroc
 from logifold.voting.shift import Reference
 
@@ -81,7 +82,7 @@ def measure(name: str, images: Path, cache: Path, nannyml: Path | None) -> dict[
         found[key]["cbpe"] = value
 
     clean, labels = outputs.clean
-    best = best_chart(evidence)
+    best = rank(evidence, "score", all_rows=True)[0]
     both = {key: torch.cat([clean[key], outputs.strange[key]]) for key in clean}
     scores = {
         "strangeness": rule.vote(both).strangeness,

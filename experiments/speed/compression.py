@@ -23,8 +23,9 @@ from logifold.society.inference.chunk import Chunk
 from logifold.society.inference.loading import Networks
 from logifold.society.society import Society
 from logifold.training.module import LogifoldModule
-from logifold.voting.baselines import best_chart, class_probabilities
+from logifold.voting.baselines import class_probabilities
 from logifold.voting.evidence import Evidence
+from logifold.voting.ranking import rank
 from logifold.voting.scores import paired_interval
 from logifold.voting.targets import flat_target
 
@@ -63,7 +64,7 @@ def measure(settings: argparse.Namespace) -> Record:
             "stages": {name: round(share, 3) for name, share in result.chosen.members.items()},
             "expected_loss_points": round(100 * result.chosen.loss, 2),
             "expected_speed_up": round(result.milliseconds / result.chosen.milliseconds, 1),
-            "best_member": (best := best_chart(society.evidence())),
+            "best_member": (best := rank(society.evidence(), "score", all_rows=True)[0]),
         }
         methods = _methods(society, best, test.images[:2] / 255, settings)
         timed, seen = _time(methods, test.images / 255, settings.rows, settings.rounds)

@@ -7,11 +7,10 @@ from rich.console import Console
 from logifold.cli.vote_settings import VoteSettings
 from logifold.pools import Pool
 from logifold.report.evaluation import Evaluation
+from logifold.report.methods import Methods
 from logifold.report.output_folder import fill_folder, require_free
-from logifold.report.panel import Panel, fit_rivals
 from logifold.report.results import REPORT_FILES, result_files
 from logifold.report.terminal import print_evaluation
-from logifold.voting.rules import make_rule
 
 
 def console() -> Console:
@@ -46,8 +45,13 @@ def deliver(
 def deliver_pool(pool: Pool, settings: VoteSettings) -> None:
     """Fit on a pool's validation rows, vote on its test rows, and `deliver`."""
     rule = settings.make_rule().fit(pool.evidence, settings.accuracy)
-    panel = Panel(pool.evidence, rule, fit_rivals(rule, lambda name: make_rule(name).fit(pool.evidence)))
-    observed, labels, ids = panel.observe(pool.test), pool.test_labels, pool.test_ids
-    if (order := pool.test_order) is not None and labels is not None and ids:
-        observed, labels, ids = observed[order], labels[order], [ids[row] for row in order.tolist()]
-    deliver(Evaluation(panel, observed, labels, ids, validation_ids=pool.val_ids), settings)
+    methods = Methods.with_rivals(pool.evidence, rule)
+    observed = methods.observe(pool.test)
+    labels = pool.test_labels
+    ids = pool.test_ids
+    order = pool.test_order
+    if order is not None and labels is not None and ids:
+        observed = observed[order]
+        labels = labels[order]
+        ids = [ids[row] for row in order.tolist()]
+    deliver(Evaluation(methods, observed, labels, ids, validation_ids=pool.val_ids), settings)

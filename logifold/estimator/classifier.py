@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from logifold.errors import LogifoldError, listing
-from logifold.estimator.rows import Rows
+from logifold.estimator.rows import TrainingRows
 from logifold.society.admission.estimators import estimator_labels
 from logifold.society.member import check_name
 from logifold.society.rows.estimator_traces import was_fitted_on
@@ -73,7 +73,7 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         y = column_or_1d(y, warn=True)
         assert_all_finite(y, input_name="y")
         check_classification_targets(y)
-        everything = Rows.checked(X, y, sample_weight, groups)
+        everything = TrainingRows.checked(X, y, sample_weight, groups)
         trained = frozenset(name for name, estimator in estimators.items() if was_fitted_on(estimator, X))
         fresh = [name for name, estimator in estimators.items() if not _is_fitted(estimator)]
         everything = everything.in_folds(self.cv) if fresh and self.cv is not None else everything

@@ -22,7 +22,7 @@ FOLDS = 5
 
 
 @dataclass(frozen=True)
-class Rows:
+class TrainingRows:
     """The inputs ``X`` as they were given. The others are (rows,)."""
 
     X: Any
@@ -32,10 +32,11 @@ class Rows:
     folds: Tensor | None = None
 
     @classmethod
-    def checked(cls, X: Any, y: np.ndarray, weights: Any, groups: Any) -> "Rows":
+    def checked(cls, X: Any, y: np.ndarray, weights: Any, groups: Any) -> "TrainingRows":
         """The arguments of ``fit``."""
         (X,) = indexable(X)
-        if (n_rows := X.shape[0] if hasattr(X, "shape") else len(X)) != len(y):
+        n_rows = X.shape[0] if hasattr(X, "shape") else len(X)
+        if n_rows != len(y):
             raise LogifoldError(f"There are {n_rows:,} rows for {len(y):,} labels. Give one per row.")
         if not n_rows:
             raise LogifoldError("There are no rows to fit on. Give at least one of each class.")
@@ -48,37 +49,42 @@ class Rows:
                 )
         return cls(X, y, weights, None if groups is None else numbered(groups, len(y), "groups"))
 
-    def take(self, rows: np.ndarray) -> "Rows":
+    def take(self, rows: np.ndarray) -> "TrainingRows":
         """Those at some positions."""
         others = (
             None if column is None else column[rows] for column in (self.weights, self.groups, self.folds)
         )
-        return Rows(_safe_indexing(self.X, rows), self.y[rows], *others)  # type: ignore[arg-type]
+        return TrainingRows(_safe_indexing(self.X, rows), self.y[rows], *others)  # type: ignore[arg-type]
 
-    def distinct(self) -> "Rows":
+    def distinct(self) -> "TrainingRows":
         """Those that count, and one of each set of copies, which might lie on both sides of a fold."""
         if self.weights is not None and not self.weights.all():
             return self.take(self.weights.nonzero()[0]).distinct()
         keys = input_keys(self.X)
-        if len(keys) != len(self.y) or not has_many_copies(alike := first_alike(keys)):
+        if len(keys) != len(self.y):
+            return self
+        alike = first_alike(keys)
+        if not has_many_copies(alike):
             return self
         first = first_alike(keys, self._positions())
-        kept, n_repeated = first.unique().numpy(), int((alike.bincount() > 1).sum())
+        kept = first.unique().numpy()
+        n_repeated = int((alike.bincount() > 1).sum())
         # Coarse inputs recur by chance, and then they do so under other labels too.
         if len(kept) < FEWEST or len(kept) - len(alike.unique()) > 0.05 * n_repeated:
             return self
         warn_of_copies(len(kept), len(self.y))
         return self.take(kept)
 
-    def in_folds(self, cv: Any) -> "Rows":
+    def in_folds(self, cv: Any) -> "TrainingRows":
         """With each row's fold."""
         labels = self._positions()
         if cv is None:
             most = labels.bincount().max() if self.groups is None else len(self.groups.unique())
-            if (cv := min(FOLDS, int(most))) < 2:
+            cv = min(FOLDS, int(most))
+            if cv < 2:
+                cause = "No class has more than 1 sample" if self.groups is None else "There is only 1 group"
                 raise LogifoldError(
-                    "No class has more than 1 sample, or there is 1 group. Give more rows, or fit the "
-                    "estimators first."
+                    f"{cause}, so there can be no folds. Give more rows, or fit the estimators first."
                 )
         if isinstance(cv, Integral):
             cv = (StratifiedKFold if self.groups is None else StratifiedGroupKFold)(cv)
@@ -94,9 +100,8 @@ class Rows:
         if self.weights is None:
             return clone(estimator).fit(self.X, self.y)
         # A pipeline hands each of its steps the parameters that bear that step's name.
-        last, key = estimator, "sample_weight"
-        if hasattr(estimator, "steps"):
-            last, key = estimator.steps[-1][1], f"{estimator.steps[-1][0]}__sample_weight"
+        step, last = estimator.steps[-1] if hasattr(estimator, "steps") else (None, estimator)
+        key = "sample_weight" if step is None else f"{step}__sample_weight"
         if not has_fit_parameter(last, "sample_weight"):
             raise LogifoldError(f"Chart {name!r} takes no `sample_weight`. Leave that out, or fit it first.")
         return clone(estimator).fit(self.X, self.y, **{key: self.weights})

@@ -27,6 +27,6 @@ class Evaluation(Outcome):
         return self._render("report")
 
     def _render(self, template: str) -> str:
-        atlas = self.panel.evidence.atlas
+        atlas = self.methods.evidence.atlas
         title = f"A society of {count(len(atlas.charts), 'chart')} on {count(len(atlas.classes), 'class')}"
         return render(template, evaluation=self, title=title, verdict=verdict(self))

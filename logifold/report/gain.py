@@ -2,18 +2,22 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from logifold.report.words import count, percent
 from logifold.society.derived.ranking import ranked
 from logifold.society.society import Society
 from logifold.voting.baselines import class_probabilities
 from logifold.voting.glued.rule import Glued
 from logifold.voting.goal import Goal
-from logifold.voting.metrics import Metric, chart_score, metric_name, score
+from logifold.voting.metrics import Metric
+from logifold.voting.ranking import rank
 from logifold.voting.scores import paired_metric_interval
 
 #: With a longer run, its best epochs stand in for it.
 MOST_EPOCHS = 24
-MOST_ROWS, FEWEST_ROWS = 5000, 20
+MOST_ROWS = 5000
+FEWEST_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -59,50 +63,45 @@ def measure_gain(society: Society, run_id: str | None, metric: Metric | None = N
     With no ``metric`` the vote is the default one.
     """
     classes = society.classes
-    own = {name: member for name, member in society.members.items() if member.run_id == run_id}
-    if not own or any(len(member.targets) < len(classes) for member in own.values()):
+    members = {name: member for name, member in society.members.items() if member.run_id == run_id}
+    if not members or any(len(member.targets) < len(classes) for member in members.values()):
         return None
-    evidence = society.evidence(list(own)).sound().distinct()
-    choosing, held = (
-        evidence.rows(mask).at_most(MOST_ROWS) for mask in (~evidence.calibration, evidence.calibration)
-    )
-    atlas = evidence.atlas
-    epochs = [name for name in atlas.charts if not own[name].is_derived]
+    evidence = society.evidence(list(members)).sound().distinct()
+    choosing = evidence.for_choosing().at_most(MOST_ROWS)
+    held = evidence.rows(evidence.calibration).at_most(MOST_ROWS)
+    derived = [name for name in evidence.atlas.charts if members[name].is_derived]
+    epochs = [name for name in evidence.atlas.charts if not members[name].is_derived]
     if min(len(choosing.labels), len(held.labels)) < FEWEST_ROWS or not epochs or evidence.trained:
         return None
-    has_weights = own[epochs[0]].weights is not None
-    derived = [name for name in atlas.charts if own[name].is_derived]
-
-    def best_first(by: Metric) -> list[str]:
-        return sorted(
-            epochs,
-            key=lambda name: (
-                -chart_score(by, choosing.logits[name], atlas.charts[name], choosing.labels, classes)
-            ),
-        )
 
     goal = Goal(metric)
-    epochs = best_first(goal.judged_by)
+    epochs = rank(choosing.charts(epochs), "score", goal)
     names = [*epochs[:MOST_EPOCHS], *derived]
     rule = Glued(metric=metric).fit(choosing.charts(names))
     point = rule.summary().get("operating_point")
     if point:
         # Plain accuracy would favour whichever network finds least of the rare classes.
         goal = Goal("balanced_accuracy")
-        epochs = best_first(goal.judged_by)
-    metric = goal.judged_by
-    single = ranked(society, (own[name] for name in names), metric)[0].name if has_weights else epochs[0]
-    answers = [class_probabilities(atlas, name, held.logits[name]).argmax(1) for name in (epochs[0], single)]
-    answers.append(rule.vote(held.charts(names).logits).prediction)
-    first, second, vote = (score(metric, held.labels, said, classes) for said in answers)
-    low = paired_metric_interval(goal, held.labels, answers[2], answers[0], classes)[1]
+        epochs = rank(choosing.charts(epochs), "score", goal)
+    checkpoint = network = epochs[0]
+    if members[checkpoint].weights is not None:
+        network = ranked(society, (members[name] for name in names), goal.judged_by)[0].name
+
+    def answers_of(name: str) -> Tensor:
+        return class_probabilities(evidence.atlas, name, held.logits[name]).argmax(1)
+
+    def score(answers: Tensor) -> float:
+        return goal.judge(held.labels, answers, classes)
+
+    voted = rule.vote(held.charts(names).logits).prediction
+    least_lead = paired_metric_interval(goal, held.labels, voted, answers_of(checkpoint), classes)[1]
     return Gain(
-        metric_name(metric),
-        len(held.labels),
-        (epochs[0], first),
-        (single, second),
-        vote,
-        len(rule.voters),
-        low > 0,
-        point["message"] if point else None,
+        metric=goal.name,
+        n_rows=len(held.labels),
+        checkpoint=(checkpoint, score(answers_of(checkpoint))),
+        network=(network, score(answers_of(network))),
+        vote=score(voted),
+        passes=len(rule.voters),
+        is_clear=least_lead > 0,
+        operating_point=point["message"] if point else None,
     )

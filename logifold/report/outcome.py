@@ -1,16 +1,16 @@
-"""The figures of a panel's answers."""
+"""The figures of the methods' answers."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.report.panel import Observations, Panel
+from logifold.report.methods import Methods, Observations
 from logifold.society.society import Society
 from logifold.voting.baselines import class_probabilities
 from logifold.voting.certificate import disproves
@@ -19,7 +19,7 @@ from logifold.voting.domains import LEVELS
 from logifold.voting.estimate import Estimate, estimate_accuracy
 from logifold.voting.evidence import Evidence
 from logifold.voting.metrics import METRICS, class_scores, from_tallies, tallies
-from logifold.voting.outputs import CHUNK_VALUES
+from logifold.voting.outputs import CHUNK_VALUES, Logits
 from logifold.voting.scores import binary_auroc, log_loss
 from logifold.voting.shift import Reference, Shift, withholds
 from logifold.voting.vote import Vote
@@ -28,7 +28,8 @@ from logifold.voting.wrong_labels import Suspects
 #: The validation rows that stand in for rows without labels: at least, and at most.
 STAND_INS = (1000, 10_000)
 #: The most rows that are listed as wrongly labelled, and the fewest rows or groups that can tell.
-MOST_SUSPECTS, FEWEST_JUDGES = 1000, 8
+MOST_SUSPECTS = 1000
+FEWEST_JUDGES = 8
 
 
 def share(mask: Tensor) -> float | None:
@@ -38,7 +39,7 @@ def share(mask: Tensor) -> float | None:
 
 @dataclass
 class Outcome:
-    """A panel's answers in input order, with their (rows,) labels if there are any.
+    """The methods' answers in input order, with their (rows,) labels if there are any.
 
     Attributes:
         ids: One per row, where the data has them.
@@ -48,7 +49,7 @@ class Outcome:
         read_validation: Like ``read_inputs``, for the validation rows.
     """
 
-    panel: Panel = field(repr=False)
+    methods: Methods = field(repr=False)
     observed: Observations = field(repr=False)
     labels: Tensor | None = field(repr=False)
     ids: Sequence[str] | None = field(default=None, repr=False)
@@ -57,10 +58,15 @@ class Outcome:
     validation_ids: list[str] | None = field(default=None, repr=False)
     read_validation: Callable[[Tensor], Tensor | None] | None = field(default=None, repr=False)
 
+    @classmethod
+    def of(cls, methods: Methods, logits: Logits, labels: Tensor | None) -> Self:
+        """Let the methods answer a whole pass, given as each chart's (rows, targets) logits."""
+        return cls(methods, methods.observe(logits), labels)
+
     @cached_property
     def vote(self) -> Vote:
         """The chosen rule's answers. None is accepted if their shift endangers the wanted accuracy."""
-        return self.shift.applied(self.observed.vote) if withholds(self.panel.rule) else self.observed.vote
+        return self.shift.applied(self.observed.vote) if withholds(self.methods.rule) else self.observed.vote
 
     @property
     def predictions(self) -> dict[str, Tensor]:
@@ -76,7 +82,7 @@ class Outcome:
         if "speaker/chart" not in self.observed.columns:
             return None
         charts, said = (self.observed.columns[f"speaker/{key}"].long() for key in ("chart", "said"))
-        atlas = self.panel.rule.atlas.charts.values()
+        atlas = self.methods.rule.atlas.charts.values()
         named = torch.tensor([target[0] if len(target) == 1 else -1 for each in atlas for target in each])
         starts = torch.tensor([0, *map(len, atlas)]).cumsum(0)
         agrees = named[starts[charts] + said] == self.vote.prediction[:, None]
@@ -104,7 +110,7 @@ class Outcome:
     def _scores(self, said: Tensor) -> dict[str, float]:
         """The scores of (rows,) answers."""
         assert self.labels is not None
-        goal = self.panel.rule.goal
+        goal = self.methods.rule.goal
         counts = tallies(self.labels, said, len(self.vote.classes))
         scores = {metric: from_tallies(metric, counts) for metric in METRICS}
         if goal.costs is not None or callable(goal.metric):
@@ -114,7 +120,7 @@ class Outcome:
 
     @cached_property
     def _stand_ins(self) -> Evidence:
-        evidence = self.panel.evidence
+        evidence = self.methods.evidence
         room = CHUNK_VALUES // sum(map(len, evidence.atlas.charts.values()))
         return evidence.at_most(min(max(room, STAND_INS[0]), STAND_INS[1]))
 
@@ -123,7 +129,7 @@ class Outcome:
         """The outcome on validation rows, each answered by fits that never saw it, if they can be split."""
         if not self._stand_ins.units().any():
             return None
-        return Outcome(self.panel, self.panel.cross_fit(self._stand_ins), self._stand_ins.labels.cpu())
+        return Outcome(self.methods, self.methods.cross_fit(self._stand_ins), self._stand_ins.labels.cpu())
 
     def validation_scores(self) -> dict[str, Any] | None:
         """How many ``rows`` are `cross_fitted`, and the scores of the ``methods`` and the ``charts``."""
@@ -141,24 +147,23 @@ class Outcome:
     def per_class(self) -> list[dict[str, Any]]:
         """Each class's rows, and the vote's recall, precision and F1 on it. There must be labels."""
         assert self.labels is not None
-        own, best = (
-            tallies(self.labels, said, len(self.vote.classes))
-            for said in (self.vote.prediction, self.predictions["best_chart"])
-        )
-        columns = class_scores(own) | {"best_chart_recall": class_scores(best)["recall"]}
+        n_classes = len(self.vote.classes)
+        voted = tallies(self.labels, self.vote.prediction, n_classes)
+        best = tallies(self.labels, self.predictions["best_chart"], n_classes)
+        columns = class_scores(voted) | {"best_chart_recall": class_scores(best)["recall"]}
         values = {key: [None if x != x else x for x in column.tolist()] for key, column in columns.items()}
         return [
             {"class": name, "rows": int(size), **{key: column[place] for key, column in values.items()}}
-            for place, (name, size) in enumerate(zip(self.vote.classes, own[1].tolist(), strict=True))
+            for place, (name, size) in enumerate(zip(self.vote.classes, voted[1].tolist(), strict=True))
         ]
 
     def operating_point(self) -> dict[str, Any] | None:
         """The ``chart`` whose operating point the vote keeps, for which ``classes``, and a ``message``."""
-        return self.panel.rule.summary().get("operating_point")
+        return self.methods.rule.summary().get("operating_point")
 
     @cached_property
     def _reference(self) -> Reference:
-        return Reference(self.panel.rule, self.panel.evidence)
+        return Reference(self.methods.rule, self.methods.evidence)
 
     @cached_property
     def shift(self) -> Shift:
@@ -173,11 +178,11 @@ class Outcome:
     @cached_property
     def wrong_labels(self) -> list[dict[str, Any]]:
         """The validation rows that a vote, not fitted on them, gives to another class, surest first."""
-        evidence = self.panel.evidence
+        evidence = self.methods.evidence
         if int(evidence.independent().sum()) < FEWEST_JUDGES:
             return []
         # The voters were chosen on these rows, but leave little to a chart with no weight, and cost far less.
-        voters = evidence.charts(getattr(self.panel.rules.get("glued"), "voters", evidence.atlas.charts))
+        voters = evidence.charts(getattr(self.methods.rules.get("glued"), "voters", evidence.atlas.charts))
         with suppress(LogifoldError):
             voters.atlas.require_cover()
             evidence = voters
@@ -204,8 +209,9 @@ class Outcome:
         """How many of the labelled rows are seen to be validation rows, unless it is a few duplicates."""
         if self.labels is None or "row/key" not in self.observed.columns:
             return 0
-        evidence, keys = self.panel.evidence, self.observed.columns["row/key"] + self.labels
-        fitted = self.panel.keys(evidence.logits) + evidence.labels.cpu()
+        evidence = self.methods.evidence
+        keys = self.observed.columns["row/key"] + self.labels
+        fitted = self.methods.keys(evidence.logits) + evidence.labels.cpu()
         # Hard outputs tell no single row, but the whole sequence of their errors does.
         if keys.equal(fitted) and len(keys.unique()) > len(evidence.atlas.classes):
             return len(keys)
@@ -217,7 +223,8 @@ class Outcome:
 
         It is judged on the rows that pass its threshold, whether or not a shift has withheld them.
         """
-        if not (promise := self.panel.rule.summary().get("promise")):
+        promise = self.methods.rule.summary().get("promise")
+        if not promise:
             return None
         vote = self.observed.vote
         scopes = {"": vote.accepted}
@@ -227,7 +234,8 @@ class Outcome:
             answered = vote.prediction[vote.accepted].unique().tolist()
             scopes = {f" of {vote.classes[c]!r}": vote.accepted & (vote.prediction == c) for c in answered}
         for scope, rows in scopes.items():
-            if disproves(right := self.is_right(vote.prediction)[rows], promise["accuracy"], len(scopes)):
+            right = self.is_right(vote.prediction)[rows]
+            if disproves(right, promise["accuracy"], len(scopes)):
                 answers = (
                     "answers that would have been accepted" if self.shift.withheld else "accepted answers"
                 )
@@ -242,8 +250,9 @@ class Outcome:
 
     def alarms(self) -> list[str]:
         """A sentence for each reason not to take the figures, or the promise, at their word."""
-        alarms = [promise["message"]] if (promise := self.promise()) and promise["disproved"] else []
-        if self.shift.is_unexpected(self.panel.rule):
+        promise = self.promise()
+        alarms = [promise["message"]] if promise and promise["disproved"] else []
+        if self.shift.is_unexpected(self.methods.rule):
             alarms.append(self.shift.message)
         if self.fitted_rows:
             alarms.append(
@@ -259,29 +268,32 @@ class Outcome:
         scalars["coverage"] = share(self.vote.accepted) or 0.0
         scalars |= {"shift_alarm": float(self.shift.alarm), "estimated_accuracy": self.estimate.accuracy}
         if self.labels is not None:
-            scalars |= self.scores[self.panel.rule.name]
+            scalars |= self.scores[self.methods.rule.name]
             scalars["log_loss"] = log_loss(self.vote.probabilities, self.labels)
-            if (
-                len(self.vote.classes) == 2
-                and (area := binary_auroc(self.vote.probabilities[:, 1], self.labels)) is not None
-            ):
+            is_binary = len(self.vote.classes) == 2
+            area = binary_auroc(self.vote.probabilities[:, 1], self.labels) if is_binary else None
+            if area is not None:
                 scalars["auroc"] = area
-            if (accepted := share(self.is_right(self.vote.prediction)[self.vote.accepted])) is not None:
+            accepted = share(self.is_right(self.vote.prediction)[self.vote.accepted])
+            if accepted is not None:
                 scalars["accepted_accuracy"] = accepted
-            if (promise := self.promise()) and promise.get("certified"):
+            promise = self.promise()
+            if promise and promise.get("certified"):
                 scalars["promise_disproved"] = float(promise["disproved"])
         return scalars
 
     def report(self) -> dict[str, Any]:
         """The contents of ``report.json``."""
-        evidence, rule, scalars = self.panel.evidence, self.panel.rule, self.scalars()
+        evidence = self.methods.evidence
+        rule = self.methods.rule
+        scalars = self.scalars()
         report: dict[str, Any] = {
             "rule": rule.name,
             "n_test": len(self.vote),
             "n_val": len(evidence.labels),
             "n_charts": len(evidence.atlas.charts),
             "classes": list(evidence.atlas.classes),
-            "best_chart": self.panel.best_chart,
+            "best_chart": self.methods.best_chart,
             "wanted_accuracy": rule.accuracy,
             "coverage": scalars["coverage"],
         }
@@ -296,7 +308,7 @@ class Outcome:
         report |= {"metric": rule.goal.name, "prior": self.vote.prior}
         report |= {"shift": self.shift.summary(), "estimate": self.estimate.summary()}
         report["levels"] = self.levels()
-        for each in reversed(self.panel.rules.values()):
+        for each in reversed(self.methods.rules.values()):
             report |= each.summary()
         report["operating_point"] = self.operating_point()
         if promise := self.promise():

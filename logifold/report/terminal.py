@@ -18,32 +18,34 @@ MOST_CHARTS = 40
 
 def print_evaluation(evaluation: Evaluation, console: Console) -> None:
     """Print the paper's table by level, then every method's scores, then whatever else should be known."""
-    panel = evaluation.panel
+    methods = evaluation.methods
     # Without labels, the table of a rule that was not used compares nothing.
-    if (evaluation.labels is not None or panel.levelled is panel.rule) and (levels := evaluation.levels()):
-        title = f"The {method_name(evaluation.panel.levelled.name)}"
+    shows_levels = evaluation.labels is not None or methods.levelled is methods.rule
+    levels = evaluation.levels()
+    if shows_levels and levels:
+        title = f"The {method_name(methods.levelled.name)}"
         table = Table("level", "accuracy", "in the certain part", "certain part", title=title)
         for row in levels:
             shares = (row.get(key) for key in ("accuracy", "certain_accuracy", "coverage"))
             table.add_row(f"{row['level']:.4f}", *map(percent, shares))
         console.print(table)
     if scores := evaluation.scores:
-        methods = [(method_name(method), each) for method, each in scores.items()]
-        console.print(_score_table(f"{len(evaluation.vote):,} rows", methods))
+        named = [(method_name(method), each) for method, each in scores.items()]
+        console.print(_score_table(f"{len(evaluation.vote):,} rows", named))
         console.print(verdict(evaluation))
     elif validation := evaluation.validation_scores():
-        console.print(_validation_table(validation, panel.rule.goal))
+        console.print(_validation_table(validation, methods.rule.goal))
     if point := evaluation.operating_point():
         console.print(point["message"])
-    if evaluation.shift.is_unexpected(evaluation.panel.rule):
+    if evaluation.shift.is_unexpected(methods.rule):
         console.print(evaluation.shift.message, style="bold red")
     if evaluation.labels is None:
         console.print(evaluation.estimate.message)
-    if evaluation.panel.rule.goal.prior == "adapt":
+    if methods.rule.goal.prior == "adapt":
         console.print(mix_words(evaluation.vote.prior or {}))
     if promise := evaluation.promise():
         console.print(promise["message"], style="bold red" if promise["disproved"] else None)
-    if evaluation.panel.rule.accuracy is not None or evaluation.panel.rule.goal.strangers:
+    if methods.rule.accuracy is not None or methods.rule.goal.strangers:
         console.print(f"Accepted: {percent(evaluation.scalars()['coverage'])} of the rows.")
 
 

@@ -21,7 +21,7 @@ from logifold.models.calling.batches import (
     tensors_in,
 )
 from logifold.report.evaluation import Evaluation
-from logifold.report.panel import Observations, Panel, fit_rivals
+from logifold.report.methods import Methods, Observations, fit_rivals
 from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.inference.bodies import Body, shared_bodies
 from logifold.society.inference.chunk import Chunk
@@ -102,8 +102,8 @@ class LogifoldModule(LightningModule):
         """After ``validate`` or ``test``, every method's answers in input order, on every rank."""
         if (posted := self._mail.take("evaluation")) is not None:
             (rule, *rivals), observed, labels, ids = posted
-            panel = Panel(self.society.evidence(list(rule.atlas.charts)), self._received(rule), rivals)
-            self._evaluation = Evaluation(panel, observed, labels, ids, self.society)
+            methods = Methods(self.society.evidence(list(rule.atlas.charts)), self._received(rule), rivals)
+            self._evaluation = Evaluation(methods, observed, labels, ids, self.society)
         return self._evaluation
 
     def __getstate__(self) -> dict[str, Any]:
@@ -265,7 +265,7 @@ class LogifoldModule(LightningModule):
         self._pass, self._bodies = planned, None
         if compare:
             evidence = self.society.evidence(list(rule.atlas.charts))
-            self._pass.panel = Panel(evidence, rule, [rival.to(rule.device) for rival in rivals])
+            self._pass.methods = Methods(evidence, rule, [rival.to(rule.device) for rival in rivals])
         elif withholds(rule):
             self._pass.watch = ShiftWatch(self._reference(rule))
 
@@ -302,9 +302,9 @@ class LogifoldModule(LightningModule):
         state = self._pass
         batches, promised = state.waiting, state.promised
         state.waiting, state.promised, state.waiting_bytes = [], [], 0
-        if batches and state.panel is not None:
-            logits = self._chunk(batches).logits(state.panel.rule.device)
-            state.observed.append(state.panel.observe_part(logits))
+        if batches and state.methods is not None:
+            logits = self._chunk(batches).logits(state.methods.rule.device)
+            state.observed.append(state.methods.observe_part(logits))
         elif batches:
             vote, start = self._vote(batches).to("cpu"), 0
             if state.watch is not None:
@@ -318,7 +318,7 @@ class LogifoldModule(LightningModule):
 
     def _finish(self, stage: str) -> None:
         self._flush()
-        assert self._pass.panel is not None
+        assert self._pass.methods is not None
         labels = torch.cat(self._pass.labels)
         order, shares = self._pass.in_input_order(
             self.trainer, len(labels), (Observations.concatenate(self._pass.observed), labels)
@@ -327,9 +327,9 @@ class LogifoldModule(LightningModule):
             Observations.concatenate([share[0] for share in shares]),
             torch.cat([s[1] for s in shares]),
         )
-        panel = self._pass.panel.to("cpu")
+        methods = self._pass.methods.to("cpu")
         self._evaluation = done = Evaluation(
-            panel, panel.conclude(observed[order]), labels[order], society=self.society
+            methods, methods.conclude(observed[order]), labels[order], society=self.society
         )
         self._pass = Pass(None)
         scalars = {f"{stage}/{key}": value for key, value in done.scalars().items()}
@@ -337,5 +337,5 @@ class LogifoldModule(LightningModule):
         self.log_dict(scalars, sync_dist=True, reduce_fx="max")
         log_views(done, self.trainer, stage, self.unpack, self.log_inputs)
         if has_passing_ranks(self.trainer):
-            rules = list(map(self._portable, done.panel.rules.values()))
+            rules = list(map(self._portable, done.methods.rules.values()))
             self._mail.post(self.trainer, "evaluation", (rules, done.observed, done.labels, done.ids))

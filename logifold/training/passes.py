@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from logifold.errors import LogifoldError, listing
 from logifold.models.calling.hooks import own_hooks
-from logifold.report.panel import Observations, Panel
+from logifold.report.methods import Methods, Observations
 from logifold.society.member import Member
 from logifold.society.rows.loaders import first_of_each, planned_rows
 from logifold.training.ranks import each_loader, from_every_rank
@@ -87,7 +87,7 @@ class Pass:
     """This rank's share of one evaluation."""
 
     rows: list[int] | None
-    panel: Panel | None = None
+    methods: Methods | None = None
     watch: ShiftWatch | None = None
     waiting: list[Any] = field(default_factory=list)
     waiting_bytes: int = 0

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from logifold.voting.evidence import Evidence
-from logifold.voting.goal import Goal
 from logifold.voting.outputs import Logits, chunks
 from logifold.voting.targets import Atlas, spread
 
@@ -20,17 +19,6 @@ def overall_accuracy(evidence: Evidence, chart: str) -> float:
     """A chart's accuracy on all the rows and classes, including those that it does not know."""
     prediction = class_probabilities(evidence.atlas, chart, evidence.logits[chart]).argmax(1)
     return int((prediction == evidence.labels).sum()) / max(len(prediction), 1)
-
-
-def overall_score(evidence: Evidence, chart: str, goal: Goal) -> float:
-    """The same by a goal's metric or costs."""
-    prediction = class_probabilities(evidence.atlas, chart, evidence.logits[chart]).argmax(1)
-    return goal.judge(evidence.labels, prediction, evidence.atlas.classes)
-
-
-def best_chart(evidence: Evidence) -> str:
-    """The chart with the highest `overall_accuracy`; the first, if several tie."""
-    return max(evidence.atlas.charts, key=lambda chart: overall_accuracy(evidence, chart))
 
 
 def average(atlas: Atlas, logits: Logits, charts: Iterable[str] | None = None) -> Tensor:

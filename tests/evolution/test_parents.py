@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from logifold import Society
+from logifold import Glued, Society
+from logifold.evolution import fine_tune
 from logifold.evolution.engine.parents import choose_parent
+from logifold.report.methods import Methods
 from logifold.voting.ranking import rank
 from tests.evolution.helpers import network, rows, training
 
@@ -24,3 +26,11 @@ def test_the_default_parent_is_the_best_network_even_where_another_is_right_more
         assert choose_parent(society, "pair", training(val, build=build)).name == best
         disagreements += rank(society.evidence(names), "score")[0] != best
     assert disagreements
+
+
+def test_a_clear_winner_is_the_best_network_the_default_parent_and_the_best_chart(society):
+    longer = fine_tune(society, training(epochs=4), name="longer").name
+    evidence = society.evidence()
+    assert society.best_network().name == longer
+    assert choose_parent(society, None, training()).name == longer
+    assert Methods(evidence, Glued().fit(evidence)).best_chart == longer

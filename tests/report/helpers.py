@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from logifold.report.evaluation import Evaluation
-from logifold.report.panel import Panel, fit_rivals
+from logifold.report.methods import Methods
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.rules import make_rule
 from logifold.voting.targets import Atlas, owners, resolve_targets
@@ -32,8 +32,8 @@ def evaluation_of(classes, charts, rows=400, rule="glued", accuracy=None, labell
 
     evidence, (logits, labels) = Evidence(atlas, *split(), mark_calibration(rows)), split()
     fitted = make_rule(rule).fit(evidence, accuracy)
-    panel = Panel(evidence, fitted, fit_rivals(fitted, lambda name: make_rule(name).fit(evidence)))
-    return Evaluation(panel, panel.observe(logits), labels if labelled else None), logits
+    methods = Methods.with_rivals(evidence, fitted)
+    return Evaluation.of(methods, logits, labels if labelled else None), logits
 
 
 def odd_evaluation(**options):

@@ -83,7 +83,7 @@ def drawn(tab):
 
 def test_every_view_is_drawn_and_names_stay_text(visit, tmp_path):
     evaluation = odd_evaluation(accuracy=0.9)
-    evaluation.society, evidence = Society(tmp_path / "society", ODD), evaluation.panel.evidence
+    evaluation.society, evidence = Society(tmp_path / "society", ODD), evaluation.methods.evidence
     for name in ODD:
         evaluation.society.add(name, evidence.logits[name], kind="logits", val=evidence.labels)
     tab = visit(evaluation.html())
@@ -103,7 +103,7 @@ def test_the_check_of_overlaps_can_fail(browser):
 
 def test_a_pool_without_test_labels_gets_a_page(visit, tmp_path, capsys):
     evaluation, logits = evaluation_of(["a", "b", "c"], {"one": None, "two": None})
-    evidence, charts = evaluation.panel.evidence, []
+    evidence, charts = evaluation.methods.evidence, []
     np.save(tmp_path / "labels.npy", evidence.labels)
     for name in logits:
         np.save(tmp_path / f"{name}.val.npy", evidence.logits[name])
@@ -148,7 +148,7 @@ def test_the_real_pools_pages(visit, shared, tmp_path, pool):
 
 def test_a_notebook_shows_a_view_and_a_society(visit, tmp_path):
     evaluation = odd_evaluation()
-    society, evidence = Society(tmp_path / "<b>", ODD), evaluation.panel.evidence
+    society, evidence = Society(tmp_path / "<b>", ODD), evaluation.methods.evidence
     assert "members: 0" in society._repr_html_()
     for name in ODD[:3]:
         society.add(name, evidence.logits[name], kind="logits", val=evidence.labels)

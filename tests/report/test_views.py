@@ -10,8 +10,8 @@ from sklearn.metrics import confusion_matrix
 
 from logifold import Rule, Society, Vote
 from logifold.report.evaluation import Evaluation
-from logifold.report.gauge import Gauge
-from logifold.report.panel import Observations
+from logifold.report.growth import GrowthEstimator
+from logifold.report.methods import Observations
 from logifold.report.views.comparison import verdict
 from logifold.report.views.history import lineage_view
 from logifold.report.views.survey import varied_first
@@ -58,7 +58,7 @@ def test_the_verdict_names_the_winner_and_the_noise(made, right, sentence):
     methods = zip(("glued", "refined", "average"), right, strict=True)
     columns = {f"prediction/{method}": (torch.arange(100) >= size).long() for method, size in methods}
     observed = Observations(made[0].vote[:100], columns)
-    assert sentence in verdict(Evaluation(made[0].panel, observed, torch.zeros(100).long()))
+    assert sentence in verdict(Evaluation(made[0].methods, observed, torch.zeros(100).long()))
 
 
 def test_methods_and_levels_are_those_of_the_report(made):
@@ -107,7 +107,7 @@ def test_reliability_bins_by_confidence(made):
 
 
 def test_the_atlas_follows_each_charts_own_targets(made):
-    evidence = made[0].panel.evidence
+    evidence = made[0].methods.evidence
     cells = {(row["chart"], row["class"]): row for row in made[0].views()["atlas"].rows}
     assert cells["pair", "fox"]["accuracy"] == share(
         evidence.logits["pair"][evidence.labels == 2].argmax(1) == 0
@@ -120,8 +120,8 @@ def test_the_atlas_follows_each_charts_own_targets(made):
 
 
 def test_the_tree_gives_the_share_that_enters_each_node(made):
-    panel = made[0].panel
-    entered = panel.rules["refined"].by_level(panel.evidence.logits).entered.tolist()
+    methods = made[0].methods
+    entered = methods.rules["refined"].by_level(methods.evidence.logits).entered.tolist()
     rows = [(row["depth"], row["classes"], row["share"]) for row in made[0].views()["tree"].rows]
     assert rows == [(0, "all 4 classes", 1), (1, "dog, fox", entered[1])]
 
@@ -138,7 +138,7 @@ def test_confusion_keeps_abstentions_apart(made):
 def test_contributions_add_up(made):
     evaluation, logits = made
     rows, accuracy = evaluation.views()["contributions"].rows, evaluation.accuracy()
-    weights = dict(zip(CHARTS, evaluation.panel.rule.reasons(logits).weight.mean(0).tolist(), strict=True))
+    weights = dict(zip(CHARTS, evaluation.methods.rule.reasons(logits).weight.mean(0).tolist(), strict=True))
     assert {row["chart"]: row["weight"] for row in rows} == pytest.approx(weights, abs=1e-6)
     assert sum(row["answers"] for row in rows) == pytest.approx(1)
     assert sum(row["gain"] for row in rows) == round(1000 * (accuracy["glued"] - accuracy["best_chart"]))
@@ -152,7 +152,7 @@ def test_the_gallery_has_the_surest_mistakes_and_the_least_sure_rows(made):
     wrong = vote.accepted & (vote.prediction != evaluation.labels)
     assert [row["accepted"] for row in rows] == [True] * 6 + [False] * 6
     assert (rows[0]["row"], rows[6]["row"]) == ((vote.confidence * wrong).argmax(), vote.confidence.argmin())
-    weightiest = evaluation.panel.rule.reasons(logits).describe(rows[0]["row"])[0]
+    weightiest = evaluation.methods.rule.reasons(logits).describe(rows[0]["row"])[0]
     assert rows[0]["reasons"].startswith(f"{weightiest['chart']}: ")
 
 
@@ -188,27 +188,29 @@ def test_the_map_finds_the_plane_that_the_inputs_lie_in(made):
 
 
 def test_growth_is_a_real_vote_on_rows_that_it_has_not_seen(made):
-    evidence, gauge = made[0].panel.evidence, Gauge(1000, 4)
-    fitted = torch.zeros(1000, dtype=torch.bool).index_fill(0, gauge.rows[: gauge.n_fitted], True)
+    evidence, estimator = made[0].methods.evidence, GrowthEstimator(1000, 4)
+    fitted = torch.zeros(1000, dtype=torch.bool).index_fill(0, estimator.rows[: estimator.n_fitted], True)
     scored = evidence.rows(~fitted)
     right = Glued().fit(evidence.rows(fitted)).vote(scored.logits).prediction == scored.labels
     last = {row["method"]: row["accuracy"] for row in made[0].views()["growth"].rows if row["charts"] == 4}
     assert last["glued vote"] == pytest.approx(float(right.double().mean()), abs=0.01)
     assert last["best member"] == scored.accuracy("good")
-    assert gauge.measure(evidence, ["pair"]).society is None
+    assert estimator.measure(evidence, ["pair"]).society is None
 
 
 def test_growth_hears_every_chart_and_forgets_those_that_leave():
     names = [f"chart {place}" for place in range(60)]
-    evidence, gauge = (
-        evaluation_of(CLASSES, dict.fromkeys(names), rule="refined")[0].panel.evidence,
-        Gauge(400, 4),
+    evidence, estimator = (
+        evaluation_of(CLASSES, dict.fromkeys(names), rule="refined")[0].methods.evidence,
+        GrowthEstimator(400, 4),
     )
-    whole = gauge.measure(evidence, names)
+    whole = estimator.measure(evidence, names)
     assert (
-        whole.society > gauge.measure(evidence, gauge._committee(evidence.atlas)).society > whole.best_member
+        whole.society
+        > estimator.measure(evidence, estimator._committee(evidence.atlas)).society
+        > whole.best_member
     )
-    assert gauge.measure(evidence, names[:20]) == Gauge(400, 4).measure(evidence, names[:20])
+    assert estimator.measure(evidence, names[:20]) == GrowthEstimator(400, 4).measure(evidence, names[:20])
 
 
 def test_lineage_puts_a_run_under_its_parent():
@@ -220,7 +222,7 @@ def test_lineage_puts_a_run_under_its_parent():
 
 
 def test_history_keeps_the_ancestors_that_no_longer_vote(made, tmp_path):
-    society, evidence = Society(tmp_path, CLASSES), made[0].panel.evidence
+    society, evidence = Society(tmp_path, CLASSES), made[0].methods.evidence
     for name, parents in {"founder": [], "stranger": [], "child": ["founder"], "good": ["child"]}.items():
         member = Member(name, name, [[each] for each in CLASSES], lineage=Lineage("migrate", parents))
         society._store.join(member, evidence.logits["weak"], evidence.labels, None, None)
@@ -238,7 +240,7 @@ def test_a_sample_of_charts_has_every_kind():
 
 def test_without_labels_the_validation_rows_stand_in():
     evaluation, _ = evaluation_of(CLASSES, CHARTS, labelled=False)
-    views, evidence = evaluation.views(), evaluation.panel.evidence
+    views, evidence = evaluation.views(), evaluation.methods.evidence
     assert all(
         views[key].title.endswith("on validation")
         for key in ("methods", "coverage", "reliability", "confusion")
@@ -259,14 +261,16 @@ def test_observations_do_not_depend_on_chunks_or_grow_with_the_charts(monkeypatc
         )
     assert sizes[0] == sizes[1]
     monkeypatch.setattr(outputs, "CHUNK_VALUES", 2000)
-    torch.testing.assert_close(evaluation.panel.observe(logits).columns, evaluation.observed.columns)
+    torch.testing.assert_close(evaluation.methods.observe(logits).columns, evaluation.observed.columns)
 
 
 @pytest.mark.parametrize("rule", ["glued", "refined"])
 def test_the_observed_vote_does_not_depend_on_chunks(monkeypatch, rule):
     evaluation, logits = evaluation_of(CLASSES, CHARTS, rows=500, rule=rule, accuracy=0.8)
     monkeypatch.setattr(outputs, "CHUNK_VALUES", 1000)
-    chunked, whole = (vars(vote).copy() for vote in (evaluation.panel.observe(logits).vote, evaluation.vote))
+    chunked, whole = (
+        vars(vote).copy() for vote in (evaluation.methods.observe(logits).vote, evaluation.vote)
+    )
     assert chunked.pop("classes") == whole.pop("classes")
     torch.testing.assert_close(chunked, whole)
 

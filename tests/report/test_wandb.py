@@ -22,7 +22,7 @@ from logifold.cli.commands.run import Settings
 from logifold.cli.loggers import group_name, open_logger
 from logifold.cli.settings import read_config, read_settings
 from logifold.cli.trainers import TrainerSettings
-from logifold.report.gauge import Gauge
+from logifold.report.growth import GrowthEstimator
 from logifold.training.wandb.artifacts import log_society, open_society
 from logifold.training.wandb.dashboards import _Inputs
 from logifold.training.wandb.workspace import make_workspace
@@ -67,7 +67,7 @@ def test_an_offline_run_holds_the_right_values(tmp_path, ranks):
     society = Society(tmp_path / "society")
 
     evidence = society.evidence().for_choosing()
-    standings = [Gauge(121, 3).measure(evidence, society.active[:size]) for size in (1, 2, 3)]
+    standings = [GrowthEstimator(121, 3).measure(evidence, society.active[:size]) for size in (1, 2, 3)]
     assert run.values("society/size") == [1, 2, 3]
     assert run.values("society/accuracy") == [standing.society for standing in standings]
     assert run.values("society/best_member_accuracy") == [standing.best_member for standing in standings]
@@ -260,7 +260,7 @@ def test_another_logger_gets_the_scalars_and_changes_no_weight(tmp_path, monkeyp
         trainer(logger=own).test(
             LogifoldModule(society, build={"a": network()}), loader(30, 2), verbose=False
         )
-        monkeypatch.setattr(Gauge, "measure", lambda *_: pytest.fail("measured without a logger"))
+        monkeypatch.setattr(GrowthEstimator, "measure", lambda *_: pytest.fail("measured without a logger"))
     torch.testing.assert_close(modules["logged"].state_dict(), modules["quiet"].state_dict(), rtol=0, atol=0)
     (path,) = tmp_path.rglob("metrics.csv")
     counts = Counter(key for row in csv.DictReader(path.read_text().splitlines()) for key in row if row[key])

@@ -66,7 +66,7 @@ def test_the_trainers_precision_does_not_reach_the_rule(trained, precision):
     exact = module(INPUTS)
     trainer(precision=precision).validate(module, loader(101, 2), verbose=False)
     assert (module.evaluation.vote.prediction == exact.prediction).float().mean() > 0.95
-    assert module.evaluation.panel.rule.history.dtype == torch.float64
+    assert module.evaluation.methods.rule.history.dtype == torch.float64
 
 
 def test_a_missing_or_wrong_build_is_named(trained):

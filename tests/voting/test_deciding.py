@@ -10,7 +10,7 @@ from sklearn import metrics
 
 from logifold import Glued, LogifoldError, Society
 from logifold.report.evaluation import Evaluation
-from logifold.report.panel import Panel
+from logifold.report.methods import Methods
 from logifold.voting import outputs as chunking
 from logifold.voting.certificate import certify_classes
 from logifold.voting.metrics import score
@@ -20,8 +20,8 @@ KNOWN, (NEW, LABELS) = evidence(3000, SKEWED), outputs(20_000, SKEWED, 1)
 
 
 def evaluation(rule, logits=NEW, labels=LABELS, known=KNOWN, accuracy=None):
-    panel = Panel(known, rule.fit(known, accuracy), [])
-    return Evaluation(panel, panel.observe(logits), labels)
+    methods = Methods(known, rule.fit(known, accuracy))
+    return Evaluation.of(methods, logits, labels)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -8,7 +8,7 @@ from rich.console import Console
 from logifold import Glued, Society
 from logifold.errors import LogifoldError
 from logifold.report.evaluation import Evaluation
-from logifold.report.panel import Panel, fit_rivals
+from logifold.report.methods import Methods, fit_rivals
 from logifold.report.results import result_files
 from logifold.report.terminal import print_evaluation
 from logifold.voting.rule import RIVALS, RULES
@@ -26,8 +26,8 @@ def test_a_toy_rule_is_stored_reopened_and_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(Champion, "learn", lambda *_: pytest.fail("The rule was fitted again."))
     reopened = Society(society.path)
     rule = reopened.fit("champion")
-    panel = Panel(reopened.evidence(), rule, fit_rivals(rule, reopened.fit))
-    evaluation = Evaluation(panel, panel.observe(test.logits), test.labels)
+    methods = Methods(reopened.evidence(), rule, fit_rivals(rule, reopened.fit))
+    evaluation = Evaluation.of(methods, test.logits, test.labels)
     assert evaluation.vote.probabilities.equal(first.probabilities)
 
     files, accuracy = result_files(evaluation), int((first.prediction == test.labels).sum()) / 300

@@ -10,9 +10,10 @@ import torch
 
 from logifold import Evidence, LogifoldError, Refined
 from logifold.cli import main
-from logifold.voting.baselines import baseline_predictions, best_chart
+from logifold.voting.baselines import baseline_predictions
 from logifold.voting.domains import LEVELS, FuzzyDomain
 from logifold.voting.outputs import to_logits
+from logifold.voting.ranking import rank
 from logifold.voting.refined.tree import target_tree
 from logifold.voting.targets import Atlas
 
@@ -154,7 +155,7 @@ def test_baselines_align_by_class():
         "pair": (((1,), (2,)), says([1, 1, 1], 0.99, 2)),
     }
     known = evidence(charts, [0, 1, 2])
-    found = baseline_predictions(known.atlas, known.logits, best_chart(known))
+    found = baseline_predictions(known.atlas, known.logits, rank(known, "score", all_rows=True)[0])
     assert {method: said.tolist() for method, said in found.items()} == {
         "best_chart": [0, 1, 2],
         "average": [2, 2, 2],

@@ -172,9 +172,9 @@ def test_a_promise_made_in_silence_is_false_no_more_often_than_its_confidence_al
 @pytest.mark.long
 def test_the_real_pools_raise_nothing(shared):
     from logifold.report.evaluation import Evaluation
-    from logifold.report.panel import Panel
+    from logifold.report.methods import Methods
 
     for path in (shared / "pools").glob("*.yaml"):
         pool = read_pool(path)
-        panel = Panel(pool.evidence, Glued().fit(pool.evidence, 0.95), [])
-        assert not Evaluation(panel, panel.observe(pool.test), pool.test_labels).alarms(), path
+        methods = Methods(pool.evidence, Glued().fit(pool.evidence, 0.95))
+        assert not Evaluation.of(methods, pool.test, pool.test_labels).alarms(), path

@@ -5,7 +5,7 @@ import torch
 
 from logifold import Glued, Refined
 from logifold.report.evaluation import Evaluation
-from logifold.report.panel import Panel
+from logifold.report.methods import Methods
 from logifold.voting.monitor import Monitor
 from logifold.voting.shift import Reference
 from tests.voting.mixes import EVEN, SKEWED, evidence, outputs
@@ -14,8 +14,8 @@ KNOWN = evidence(2000, EVEN)
 
 
 def evaluation(logits, rule=None):
-    panel = Panel(KNOWN, (rule or Glued()).fit(KNOWN), [])
-    return Evaluation(panel, panel.observe(logits), None)
+    methods = Methods(KNOWN, (rule or Glued()).fit(KNOWN))
+    return Evaluation.of(methods, logits, None)
 
 
 def test_clean_draws_and_streams_rarely_raise_the_alarm():

@@ -11,8 +11,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from logifold import Evidence, Glued, LogifoldClassifier, Refined
 from logifold.deploy.compression import cross_fit
 from logifold.report.evaluation import Evaluation
-from logifold.report.gauge import Gauge
-from logifold.report.panel import Panel
+from logifold.report.growth import GrowthEstimator
+from logifold.report.methods import Methods
 from logifold.report.terminal import print_evaluation
 from logifold.report.views.history import growth_view
 from logifold.voting.evidence import mark_groups
@@ -33,8 +33,8 @@ def noise():
 
 
 def unlabelled(known, logits):
-    panel = Panel(known, Glued().fit(known), [Refined().fit(known)])
-    return Evaluation(panel, panel.observe(logits), None)
+    methods = Methods(known, Glued().fit(known), [Refined().fit(known)])
+    return Evaluation.of(methods, logits, None)
 
 
 def teacher_accuracy(known):
@@ -42,15 +42,15 @@ def teacher_accuracy(known):
     return float((teacher.argmax(1) == sample.labels).float().mean())
 
 
-def gauge_accuracy(known):
-    return Gauge(800, 4).measure(known, list(known.atlas.charts)).society
+def growth_accuracy(known):
+    return GrowthEstimator(800, 4).measure(known, list(known.atlas.charts)).society
 
 
 def reported_accuracy(known):
     return unlabelled(known, known.logits).report()["cross_fitted"]["methods"]["glued"]["accuracy"]
 
 
-@pytest.mark.parametrize("accuracy", [teacher_accuracy, gauge_accuracy, reported_accuracy])
+@pytest.mark.parametrize("accuracy", [teacher_accuracy, growth_accuracy, reported_accuracy])
 def test_noise_stays_near_chance_when_groups_are_given(noise, accuracy):
     assert accuracy(noise) < 0.5 < accuracy(replace(noise, groups=None))
 
@@ -92,8 +92,10 @@ def test_a_trained_chart_hides_no_wrong_label(leaky):
     assert int(Suspects.of(leaky[0]).rows[0]) == leaky[1]
 
 
-def test_a_trained_chart_does_not_lift_the_gauge(leaky):
-    assert Gauge(600, 3).measure(leaky[0], ["a", "b"]) == Gauge(600, 3).measure(leaky[0], ["a"])
+def test_a_trained_chart_does_not_lift_the_growth(leaky):
+    assert GrowthEstimator(600, 3).measure(leaky[0], ["a", "b"]) == GrowthEstimator(600, 3).measure(
+        leaky[0], ["a"]
+    )
 
 
 def test_a_trained_chart_makes_no_growth(leaky):

@@ -15,15 +15,15 @@ from logifold.report.views.view import View
 
 def make_views(outcome: Outcome) -> dict[str, View]:
     """The views that apply. Without labels, those that need them are cross-fitted on validation rows."""
-    panel = outcome.panel
+    methods = outcome.methods
     labelled = outcome.cross_fitted if outcome.labels is None else outcome
-    survey = Survey.of(panel.evidence)
-    society, voters = outcome.society, panel.evidence.atlas.charts
-    family = panel.evidence if society is None else with_ancestors(society, voters)
+    survey = Survey.of(methods.evidence)
+    society, voters = outcome.society, methods.evidence.atlas.charts
+    family = methods.evidence if society is None else with_ancestors(society, voters)
     accuracy = {name: survey.accuracy.get(name) or family.accuracy(name) for name in family.atlas.charts}
     scored = {} if labelled is None else _scored_views(labelled, survey)
     if labelled is not None and labelled is not outcome:
-        if panel.levelled is not panel.rule:
+        if methods.levelled is not methods.rule:
             del scored["levels"]
         titled = {
             key: view and replace(view, title=f"{view.title}, on validation") for key, view in scored.items()
@@ -31,8 +31,8 @@ def make_views(outcome: Outcome) -> dict[str, View]:
         scored = {"answers": answers_view(outcome, labelled), **titled}
     views = {
         **scored,
-        "atlas": atlas_view(panel.evidence.atlas, survey),
-        "tree": tree_view(panel, survey.accuracy),
+        "atlas": atlas_view(methods.evidence.atlas, survey),
+        "tree": tree_view(methods, survey.accuracy),
         "map": map_view(outcome),
         "growth": growth_view(family, voters),
         "lineage": None if society is None else lineage_view(society.members, accuracy, voters),

@@ -11,7 +11,7 @@ MOST_CLASSES = 200
 
 def judged(outcome: Outcome) -> dict[str, float]:
     """Each method's score by the rule's goal. Higher is better, so a cost has its sign turned."""
-    goal = outcome.panel.rule.goal
+    goal = outcome.methods.rule.goal
     return {
         method: own[goal.name] * (1 if goal.costs is None else -1) for method, own in outcome.scores.items()
     }
@@ -20,7 +20,7 @@ def judged(outcome: Outcome) -> dict[str, float]:
 def _difference(outcome: Outcome, first: str, second: str) -> tuple[float, float, float]:
     assert outcome.labels is not None
     answers = outcome.predictions[first], outcome.predictions[second]
-    return paired_metric_interval(outcome.panel.rule.goal, outcome.labels, *answers, outcome.vote.classes)
+    return paired_metric_interval(outcome.methods.rule.goal, outcome.labels, *answers, outcome.vote.classes)
 
 
 def verdict(outcome: Outcome) -> str | None:
@@ -29,7 +29,7 @@ def verdict(outcome: Outcome) -> str | None:
         return None
     if outcome.fitted_rows:
         return f"No method is named the winner. {outcome.alarms()[-1]}"
-    own, rules, goal = outcome.panel.rule.name, outcome.panel.rules, outcome.panel.rule.goal
+    own, rules, goal = outcome.methods.rule.name, outcome.methods.rules, outcome.methods.rule.goal
     is_share = goal.costs is None and not callable(goal.metric)
 
     def compare(first: str, second: str, verb: str) -> str:
@@ -60,12 +60,12 @@ def verdict(outcome: Outcome) -> str | None:
 
 def methods_view(outcome: Outcome) -> View:
     """Each method's scores, and its paired difference from the chosen rule's."""
-    scores, own, goal = judged(outcome), outcome.panel.rule.name, outcome.panel.rule.goal
+    scores, own, goal = judged(outcome), outcome.methods.rule.name, outcome.methods.rule.goal
     order = sorted(scores, key=lambda method: -scores[method])
     rows: list[Row] = []
     for method in order:
         interval = (None,) * 3 if method == own else _difference(outcome, method, own)
-        chart = outcome.panel.best_chart if method == "best_chart" else None
+        chart = outcome.methods.best_chart if method == "best_chart" else None
         rows.append({"method": method_name(method), "chart": chart, **outcome.scores[method]})
         rows[-1].update(zip(("difference", "low", "high"), interval, strict=True))
     is_share = goal.name in METRICS
@@ -82,7 +82,7 @@ def methods_view(outcome: Outcome) -> View:
         f"All on the same {count(len(outcome.vote), 'row')}; the best chart is chosen on validation. "
         "A line is the 95% interval of the paired difference. A grey one reaches zero, and may be noise."
     ) + " The best chart and the average of all charts are calibrated and tuned as the vote is." * bool(
-        outcome.panel.tuned
+        outcome.methods.tuned
     )
     return View("The vote and the baselines", note, rows, Table(columns, stress=order.index(own)))
 
@@ -108,7 +108,7 @@ def levels_view(outcome: Outcome) -> View | None:
     """The paper's table, where the refined vote applies."""
     if not (levels := outcome.levels()):
         return None
-    accuracy, rule = outcome.accuracy(), outcome.panel.levelled
+    accuracy, rule = outcome.accuracy(), outcome.methods.levelled
     names = {method: method_name(method) for method in ("complete_average", "majority", rule.name)}
     if rule.accuracy is None:
         names[rule.name] += " by history"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from logifold.report.gauge import Gauge
+from logifold.report.growth import GrowthEstimator
 from logifold.report.views.survey import run_of
 from logifold.report.views.view import Column, Plot, Row, Table, View
 from logifold.report.words import count, some
@@ -31,12 +31,12 @@ def growth_view(evidence: Evidence, voters: Collection[str]) -> View | None:
     """The society beside its best member, for the first few charts, the first few more, and so on."""
     evidence = evidence.sound()
     names = list(evidence.atlas.charts)
-    gauge = Gauge(len(evidence.labels), len(evidence.atlas.classes))
+    estimator = GrowthEstimator(len(evidence.labels), len(evidence.atlas.classes))
     if len(names) < 2:
         return None
-    n_points = POINTS if gauge.n_scored > FEW_ROWS else FEW_POINTS
+    n_points = POINTS if estimator.n_scored > FEW_ROWS else FEW_POINTS
     sizes = torch.linspace(1, len(names), n_points).round().long().unique().tolist()
-    standings = {size: gauge.measure(evidence, names[:size]) for size in sizes}
+    standings = {size: estimator.measure(evidence, names[:size]) for size in sizes}
     rows: list[Row] = [
         {"method": method, "charts": size, "newest": names[size - 1], "accuracy": accuracy}
         for method, key in (("glued vote", "society"), ("best member", "best_member"))
@@ -45,11 +45,11 @@ def growth_view(evidence: Evidence, voters: Collection[str]) -> View | None:
     ]
     note = (
         f"Charts in the order of joining{', with their inactive ancestors' * (len(names) > len(voters))}. An "
-        f"estimate: on {count(gauge.n_fitted, 'validation row')} the vote is fitted and the best member "
-        f"chosen, and both are scored on {gauge.n_scored:,} others."
+        f"estimate: on {count(estimator.n_fitted, 'validation row')} the vote is fitted and the best member "
+        f"chosen, and both are scored on {estimator.n_scored:,} others."
     )
-    if len(names) > gauge.n_charts:
-        note += f" Past {gauge.n_charts} charts, the others are merged by their targets."
+    if len(names) > estimator.n_charts:
+        note += f" Past {estimator.n_charts} charts, the others are merged by their targets."
     if standings[1].society is None:
         note += " There is no vote until every class is known."
     plot = Plot("steps", "charts", "accuracy", by="method", x_label="Charts", y_label="Accuracy")

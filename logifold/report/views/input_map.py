@@ -33,7 +33,7 @@ def map_view(outcome: Outcome) -> View | None:
     if len({part.shape[1] for part in parts}) > 1 or (width := parts[0].shape[1]) < 2:
         return None
     places = torch.cat(parts) if width == 2 else _principal_plane(torch.cat(parts))
-    names = list(outcome.panel.rule.atlas.charts)
+    names = list(outcome.methods.rule.atlas.charts)
     charts = [names[chart] for chart in answerers[sample].tolist()]
     runs = [run for run, _ in Counter(map(run_of, charts)).most_common()]
     rank = {run: place for place, run in enumerate(runs)}

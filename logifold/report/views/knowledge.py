@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
+from logifold.report.methods import SPEAKERS, Methods
 from logifold.report.outcome import Outcome
-from logifold.report.panel import SPEAKERS, Panel
 from logifold.report.views.images import heat_png
 from logifold.report.views.survey import Survey, varied_first
 from logifold.report.views.view import Cell, Column, Grid, Row, Table, View
@@ -61,9 +61,9 @@ def atlas_view(atlas: Atlas, survey: Survey) -> View:
     return View("The atlas", note, rows, grid)
 
 
-def tree_view(panel: Panel, accuracy: dict[str, float]) -> View | None:
+def tree_view(methods: Methods, accuracy: dict[str, float]) -> View | None:
     """Flat targets by inclusion, with the share of the validation rows that enters each."""
-    evidence, rule = panel.evidence, panel.levelled
+    evidence, rule = methods.evidence, methods.levelled
     classes, note = evidence.atlas.classes, "Each node is a set of classes that some charts know. "
     if rule is not None:
         sample = evidence.at_most(max(CHUNK_VALUES // rule.values_per_row(), 400))
@@ -93,7 +93,7 @@ def tree_view(panel: Panel, accuracy: dict[str, float]) -> View | None:
 
 def contributions_view(outcome: Outcome, survey: Survey) -> View | None:
     """Each chart's weight in the vote, and what the vote gains on the rows that it answers for."""
-    columns, names = outcome.observed.columns, list(outcome.panel.rule.atlas.charts)
+    columns, names = outcome.observed.columns, list(outcome.methods.rule.atlas.charts)
     if (answerers := outcome.answerers()) is None:
         return None
     n_rows = len(answerers)

@@ -114,7 +114,7 @@ def wrong_labels_view(outcome: Outcome) -> View | None:
 
 
 def _reasons(outcome: Outcome, row: int) -> list[str]:
-    atlas, columns = outcome.panel.rule.atlas, outcome.observed.columns
+    atlas, columns = outcome.methods.rule.atlas, outcome.observed.columns
     if "speaker/chart" not in columns:
         return []
     names, reasons = list(atlas.charts), list[str]()

@@ -20,9 +20,9 @@ MOST_CLASSES = 200
 def _contenders(outcome: Outcome) -> Iterator[tuple[str, Tensor, Tensor]]:
     """The vote, then the best charts: a name, (rows,) confidences and the (rows,) mask of right answers."""
     vote, columns = outcome.vote, outcome.observed.columns
-    own = method_name(outcome.panel.rule.name)
+    own = method_name(outcome.methods.rule.name)
     yield own, vote.confidence, outcome.is_right(vote.prediction)
-    for place, name in enumerate(outcome.panel.leaders):
+    for place, name in enumerate(outcome.methods.leaders):
         right = outcome.is_right(columns["leader/prediction"][:, place])
         yield f"{name} (chart)" if name == own else name, columns["leader/confidence"][:, place], right
 
@@ -37,7 +37,7 @@ def coverage_view(outcome: Outcome) -> View:
             {"method": name, "coverage": share, "accuracy": 1 - risk}
             for share, risk in zip(shares, risks, strict=True)
         ]
-    marks, rule, scalars = [], outcome.panel.rule, outcome.scalars()
+    marks, rule, scalars = [], outcome.methods.rule, outcome.scalars()
     if rule.accuracy is not None:
         word = "promised" if rule.summary().get("promise", {}).get("certified") else "wanted"
         marks.append(Mark(f"{word}: {100 * rule.accuracy:.10g}%", None, rule.accuracy))

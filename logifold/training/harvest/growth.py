@@ -6,7 +6,7 @@ import warnings
 from lightning import Trainer
 
 from logifold.errors import DamageError
-from logifold.report.gauge import Gauge
+from logifold.report.growth import GrowthEstimator
 from logifold.society.admission.epochs import count_members
 from logifold.society.member import Member
 from logifold.society.society import Society
@@ -21,7 +21,7 @@ class Growth:
     """Logs through any logger, on rank 0. With no logger it does nothing."""
 
     def __init__(self) -> None:
-        self._gauges: dict[str, Gauge] = {}
+        self._estimators: dict[str, GrowthEstimator] = {}
         self._rest_until, self._skipped = 0.0, 0
 
     def log(self, trainer: Trainer, society: Society, member: Member) -> None:
@@ -48,8 +48,8 @@ class Growth:
         evidence = society.evidence().for_choosing()
         if not evidence.atlas.charts:
             return {}
-        if (key := getattr(society.validation, "key", "")) not in self._gauges:
-            self._gauges = {key: Gauge(len(evidence.labels), len(evidence.atlas.classes))}
-        standing = self._gauges[key].measure(evidence, list(evidence.atlas.charts))
+        if (key := getattr(society.validation, "key", "")) not in self._estimators:
+            self._estimators = {key: GrowthEstimator(len(evidence.labels), len(evidence.atlas.classes))}
+        standing = self._estimators[key].measure(evidence, list(evidence.atlas.charts))
         metrics = {"society/best_member_accuracy": standing.best_member}
         return metrics if standing.society is None else metrics | {"society/accuracy": standing.society}

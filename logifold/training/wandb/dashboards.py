@@ -61,7 +61,7 @@ def log_views(
         if isinstance(logger, WandbLogger):
             import wandb
 
-            rule = evaluation.panel.rule
+            rule = evaluation.methods.rule
             vote = {"rule": rule.name, "accuracy": rule.accuracy, "charts": len(rule.atlas.charts)}
             logger.log_hyperparams({"vote": vote})
             shown = evaluation if log_inputs else _without_inputs(evaluation)
@@ -89,7 +89,7 @@ def _without_inputs(evaluation: Evaluation) -> Evaluation:
 
 def _validation_inputs(evaluation: Evaluation, trainer: Trainer, unpack: Unpack | None) -> Any:
     """Reads the validation rows, if they are those of this pass or of the Trainer's data module."""
-    evidence = evaluation.panel.evidence
+    evidence = evaluation.methods.evidence
     if evaluation.fitted_rows == len(evidence.labels) and evidence.labels.equal(evaluation.labels):  # type: ignore[arg-type]
         return evaluation.read_inputs
     # A data module need not have set up its validation data for a test.

@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.voting.baselines import average, baseline_predictions, class_probabilities, overall_score
+from logifold.voting.baselines import average, baseline_predictions, class_probabilities
 from logifold.voting.copies import row_keys
 from logifold.voting.cross_fitting import held_out
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import Glued
 from logifold.voting.outputs import LOG_ZERO, Logits, chunks, count_rows
+from logifold.voting.ranking import rank
 from logifold.voting.rule import RIVALS, Rule
 from logifold.voting.rules import make_rule
 from logifold.voting.targets import Atlas, resolve_targets
 from logifold.voting.vote import Vote
 
 #: How many of the best charts are followed row by row, and how many of each row's weightiest.
-LEADERS, SPEAKERS = 3, 8
+LEADERS = 3
+SPEAKERS = 8
 
 
 def fit_rivals(rule: Rule, fit: Callable[[str], Rule]) -> list[Rule]:
@@ -64,15 +66,17 @@ class Observations:
         return [value for value in values if isinstance(value, Tensor)]
 
 
-class Panel:
+class Methods:
     """The chosen rule, its rivals and the baselines, all fitted to the same evidence."""
 
-    def __init__(self, evidence: Evidence, rule: Rule, rivals: Sequence[Rule]) -> None:
+    def __init__(self, evidence: Evidence, rule: Rule, rivals: Sequence[Rule] = ()) -> None:
         evidence = rule.usable(evidence)
-        self.evidence, self.rule = evidence, rule
+        self.evidence = evidence
+        self.rule = rule
         self.rules = {each.name: each for each in (rule, *rivals)}
-        ranked = sorted(evidence.atlas.charts, key=lambda chart: -overall_score(evidence, chart, rule.goal))
-        self.best_chart, self.leaders = ranked[0], ranked[:LEADERS]
+        # A baseline is the strongest that one could pick without logifold, and no promise rests on it.
+        self.leaders = rank(evidence, "score", rule.goal, all_rows=True)[:LEADERS]
+        self.best_chart = self.leaders[0]
         #: Where the vote aims at more than accuracy, the same calibration and tuning for each baseline.
         self.tuned: dict[str, Rule] = {}
         if rule.goal.moves_answers:
@@ -80,6 +84,11 @@ class Panel:
             for method, logits in self._baseline_logits(evidence.logits).items():
                 alone = replace(evidence, atlas=atlas, logits={"": logits}, trained=frozenset())
                 self.tuned[method] = Glued(**vars(rule.goal.for_answers())).fit(alone).to(rule.device)
+
+    @classmethod
+    def with_rivals(cls, evidence: Evidence, rule: Rule) -> "Methods":
+        """A fitted rule beside every rival that can be fitted to the same evidence."""
+        return cls(evidence, rule, fit_rivals(rule, lambda name: make_rule(name).fit(evidence)))
 
     def _baseline_logits(self, logits: Logits) -> dict[str, Tensor]:
         atlas = self.evidence.atlas
@@ -94,7 +103,7 @@ class Panel:
         """The rule that gives the paper's table, if one has ``by_level`` and a ``tree`` as `Refined` does."""
         return next((rule for rule in reversed(self.rules.values()) if hasattr(rule, "by_level")), None)
 
-    def to(self, device: torch.device | str) -> "Panel":
+    def to(self, device: torch.device | str) -> "Methods":
         """Move the rules."""
         for rule in (*self.rules.values(), *self.tuned.values()):
             rule.to(device)
@@ -114,9 +123,9 @@ class Panel:
             others = evidence.rows(~placed)
             with warnings.catch_warnings(action="ignore"):
                 rule, *rivals = (make_rule(each).fit(others, each.accuracy) for each in self.rules.values())
-                panel = Panel(others, rule, rivals)
-            panel.leaders = self.leaders
-            part = panel.observe(evidence.rows(placed).logits)
+                methods = Methods(others, rule, rivals)
+            methods.leaders = self.leaders
+            part = methods.observe(evidence.rows(placed).logits)
             for key, values in part.columns.items():
                 whole.columns[key][held] = values
             for key, values in vars(part.vote).items():
@@ -128,11 +137,12 @@ class Panel:
         """Settle the answers that depend on the whole pass, once its parts are joined."""
         if self.rule.goal.prior != "adapt":
             return observed
-        vote, columns = self.rule.conclude(observed.vote), dict(observed.columns)
+        vote = self.rule.conclude(observed.vote)
+        columns = dict(observed.columns)
         columns[f"prediction/{self.rule.name}"] = vote.prediction
         for method, rule in self.tuned.items():
-            own = replace(observed.vote, probabilities=columns.pop(f"probabilities/{method}"))
-            columns[f"prediction/{method}"] = rule.conclude(own).prediction
+            unsettled = replace(observed.vote, probabilities=columns.pop(f"probabilities/{method}"))
+            columns[f"prediction/{method}"] = rule.conclude(unsettled).prediction
         return Observations(vote, columns)
 
     def observe_part(self, logits: Logits) -> Observations:
@@ -140,7 +150,8 @@ class Panel:
         width = sum(map(len, self.evidence.atlas.charts.values()))
         parts = ((rows, self._observe(dict(chunk))) for rows, chunk in chunks(logits, width))
         _, whole = next(parts)
-        if (n_rows := count_rows(logits)) > len(whole.vote):
+        n_rows = count_rows(logits)
+        if n_rows > len(whole.vote):
             # Parts kept for joining would lie among each chunk's freed memory and stop its reuse.
             whole = whole[torch.arange(n_rows).clamp_(max=len(whole.vote) - 1)]
         for rows, part in parts:
@@ -158,8 +169,8 @@ class Panel:
             columns[f"prediction/{method}"] = tuned.prediction
             if self.rule.goal.prior == "adapt":
                 columns[f"probabilities/{method}"] = tuned.probabilities
-        if (levelled := self.levelled) is not None:
-            levels = levelled.by_level(logits)
+        if self.levelled is not None:
+            levels = self.levelled.by_level(logits)
             columns |= {"level/prediction": levels.prediction, "level/certain": levels.certain}
         tops = [class_probabilities(self.evidence.atlas, name, logits[name]).max(1) for name in self.leaders]
         columns["leader/confidence"] = torch.stack([top.values for top in tops], dim=1).float()
@@ -175,10 +186,12 @@ class Panel:
 
     @torch.no_grad()
     def _speakers(self, logits: Logits) -> dict[str, Tensor]:
-        if type(self.rule).reasons is Rule.reasons:
+        try:
+            with torch.autocast(self.rule.device.type, enabled=False):
+                reasons = self.rule.reasons(logits)
+        except LogifoldError:
+            # That is how a rule says that it gives none.
             return {}
-        with torch.autocast(self.rule.device.type, enabled=False):
-            reasons = self.rule.reasons(logits)
         weight, chart = reasons.weight.nan_to_num().sort(dim=1, descending=True, stable=True)
         chart = chart[:, :SPEAKERS]
         return {

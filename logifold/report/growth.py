@@ -1,21 +1,22 @@
 """A quick estimate of a society's accuracy, cheap enough to repeat as members join."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from logifold.report.views.survey import varied_first
-from logifold.voting.baselines import class_probabilities
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import plain_glued
+from logifold.voting.ranking import merits
 from logifold.voting.targets import Atlas, Targets, flat_target
 
 FITTED_ROWS = 1000
 SCORED_ROWS = 5000
 #: The charts that a fit hears singly, and the most that it takes on in order to cover every class.
-CHARTS, MOST_CHARTS = 12, 64
+CHARTS = 12
+MOST_CHARTS = 64
 #: Rows times classes. With many classes, fewer rows and charts keep the cost level.
 VALUES = 2**18
 #: In nats. No pooled chart may veto a class by giving it an exact zero.
@@ -23,8 +24,8 @@ FLOOR = 20
 
 
 @dataclass(frozen=True)
-class Standing:
-    """Accuracies on the scored rows. The society has none while its charts leave some class out."""
+class Accuracies:
+    """On the scored rows. The society has none while its charts leave some class out."""
 
     society: float | None
     best_member: float
@@ -34,7 +35,7 @@ def _shuffled(size: int) -> Tensor:
     return torch.randperm(size, generator=torch.Generator().manual_seed(0))
 
 
-class Gauge:
+class GrowthEstimator:
     """Fits the glued vote on some validation rows and scores it on others, always the same ones.
 
     The first measurement moves rows as it must to keep each group, or set of copies, on one side.
@@ -50,37 +51,40 @@ class Gauge:
         self._on_scored: dict[str, float] = {}
         self._sums: dict[Targets, tuple[set[str], Tensor]] = {}
 
-    def measure(self, evidence: Evidence, names: Sequence[str]) -> Standing:
-        """The standing of some of the charts. Only newcomers and those that are fitted are read."""
-        names = list(evidence.charts(names).sound().atlas.charts)
+    def measure(self, evidence: Evidence, names: Sequence[str]) -> Accuracies:
+        """The accuracies of some of the charts. Only newcomers and those that are fitted are read."""
+        evidence = evidence.charts(names).sound()
+        atlas = evidence.atlas
         if not self._on_scored:
-            self._keep_together(evidence.charts(names).units())
-        labels, cut = evidence.labels[self.rows], self.n_fitted
-        for name in names:
+            self._keep_together(evidence.units())
+        for name, targets in atlas.charts.items():
             if name not in self._on_scored:
-                said = class_probabilities(evidence.atlas, name, evidence.logits[name][self.rows]).argmax(1)
-                self._on_fitted[name] = int((said == labels)[:cut].sum()) / max(cut, 1)
-                self._on_scored[name] = int((said == labels)[cut:].sum()) / max(self.n_scored, 1)
+                fitted, scored = self._split(evidence, {name: (targets, evidence.logits[name][self.rows])})
+                self._on_fitted |= merits(fitted, "score", all_rows=True)
+                self._on_scored |= merits(scored, "score", all_rows=True)
         # Chosen on the rows that the vote is fitted on, so that neither has seen the rows that score it.
-        best = self._on_scored[max(names, key=self._on_fitted.__getitem__)]
-        atlas = evidence.charts(names).atlas
-        if not cut or not (chosen := self._committee(atlas)):
-            return Standing(None, best)
-        # Numbered, so that a chart's name cannot clash with that of a pooled one.
-        ballots = [(atlas.charts[name], evidence.logits[name][self.rows]) for name in chosen]
+        best = self._on_scored[max(atlas.charts, key=self._on_fitted.__getitem__)]
+        chosen = self._committee(atlas) if self.n_fitted else []
+        if not chosen:
+            return Accuracies(None, best)
+        voters = [(atlas.charts[name], evidence.logits[name][self.rows]) for name in chosen]
         for targets in dict.fromkeys(atlas.charts[name] for name in chosen):
-            family = [name for name in names if atlas.charts[name] == targets]
+            family = [name for name in atlas.charts if atlas.charts[name] == targets]
             if not set(family) <= set(chosen):
-                ballots.append((targets, self._pooled(evidence, targets, family)))
-        voters = Atlas(atlas.classes, {str(place): ballot[0] for place, ballot in enumerate(ballots)})
-        fitted, scored = (
-            {str(place): ballot[1][rows] for place, ballot in enumerate(ballots)}
-            for rows in (slice(cut), slice(cut, None))
-        )
-        unmarked = torch.zeros_like(labels[:cut], dtype=torch.bool)
-        groups = None if evidence.groups is None else evidence.groups[self.rows[:cut]]
-        vote = plain_glued().fit(Evidence(voters, fitted, labels[:cut], unmarked, groups=groups)).vote(scored)
-        return Standing(int((vote.prediction == labels[cut:]).sum()) / self.n_scored, best)
+                voters.append((targets, self._pooled(evidence, targets, family)))
+        # Numbered, so that a chart's name cannot clash with that of a pooled one.
+        fitted, scored = self._split(evidence, {str(place): voter for place, voter in enumerate(voters)})
+        vote = plain_glued().fit(fitted).vote(scored.logits)
+        return Accuracies(int((vote.prediction == scored.labels).sum()) / self.n_scored, best)
+
+    def _split(self, evidence: Evidence, charts: Mapping[str, tuple[Targets, Tensor]]) -> Iterator[Evidence]:
+        """The fitted and the scored rows of some charts, each with its (``self.rows``, targets) logits."""
+        atlas = Atlas(evidence.atlas.classes, {name: targets for name, (targets, _) in charts.items()})
+        for part in (slice(self.n_fitted), slice(self.n_fitted, None)):
+            logits = {name: values[part] for name, (_, values) in charts.items()}
+            labels = evidence.labels[self.rows[part]]
+            groups = None if evidence.groups is None else evidence.groups[self.rows[part]]
+            yield Evidence(atlas, logits, labels, torch.zeros_like(labels, dtype=torch.bool), groups=groups)
 
     def _keep_together(self, units: Tensor) -> None:
         """Draw the rows again, so that none of the (rows,) units is both fitted and scored."""
@@ -101,7 +105,8 @@ class Gauge:
         """The (rows, targets) logits of a family merged into one, in which those left out still count."""
         added, total = self._sums.get(targets, (set(), torch.zeros(())))
         if not added <= set(family):
-            added, total = set(), torch.zeros(())
+            added = set()
+            total = torch.zeros(())
         for name in family:
             if name not in added:
                 total = total + evidence.logits[name][self.rows].float().log_softmax(1).clamp(min=-FLOOR)
@@ -110,7 +115,8 @@ class Gauge:
         return total / len(family) ** 0.5
 
     def _committee(self, atlas: Atlas) -> list[str]:
-        chosen, unknown = list[str](), set(range(len(atlas.classes)))
+        chosen: list[str] = []
+        unknown = set(range(len(atlas.classes)))
         for name in varied_first(atlas, self._on_fitted):
             if len(chosen) >= self.n_charts and not unknown:
                 break
