@@ -74,6 +74,22 @@ def test_an_ambiguous_file_names_the_setting_that_settles_it(capsys):
     assert np.allclose(stored(Society("s"), "a").exp(), PROBABILITIES)
 
 
+def test_a_remedy_for_the_labels_names_their_own_setting(capsys):
+    pd.DataFrame({"a": LABELS, "b": LABELS}).to_csv("two.csv", index=False)
+    assert "`labels_key=`" in refused(capsys, "add", "s", "a", "a.npy", "labels=two.csv", *NEW)
+
+
+@pytest.mark.parametrize("folder", ["new/deep", "empty"])
+def test_a_society_appears_only_with_its_first_member(capsys, folder):
+    Path("empty").mkdir()
+    before = sorted(Path().rglob("*"))
+    refused(capsys, "add", folder, "a", "absent.npy", "labels=labels.npy", *NEW)
+    assert sorted(Path().rglob("*")) == before
+    run("add", folder, "a", "a.npy", "labels=labels.npy", *NEW)
+    assert list(Society(folder).members) == ["a"]
+    assert not list(Path().rglob(".logifold-*"))
+
+
 @pytest.mark.filterwarnings("ignore:.*no better than chance")
 def test_checkpoints_of_a_named_network_need_no_build_later():
     net = build_network({"name": "mlp", "widths": [5], "outputs": 3, "shape": [3, 8, 8]}).eval()
