@@ -1,6 +1,7 @@
 """Tensor code as files of graphs, for ``torch.export`` or ONNX."""
 
 import io
+import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -90,7 +91,14 @@ def _as_archive(program: torch.export.ExportedProgram) -> bytes:
 
 
 def _as_onnx(program: torch.export.ExportedProgram) -> bytes:
-    converted = torch.onnx.export(program, verbose=False)
+    # It remarks on every scalar's empty shape, about which a user can do nothing.
+    log = logging.getLogger("onnx_ir")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        converted = torch.onnx.export(program, verbose=False)
+    finally:
+        log.setLevel(level)
     assert converted is not None
     model = converted.model_proto
     _drop_remarks(model)

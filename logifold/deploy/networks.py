@@ -86,6 +86,7 @@ class MemberGraphs:
             head = None
             if body is not None and uses[body] > 1:
                 layer = network.get_submodule(body.head)
+                assert isinstance(layer, nn.Linear)
                 network.set_submodule(body.head, nn.Identity())
                 features = torch.zeros(EXAMPLE_ROWS, layer.in_features)
                 head = graphs.add(

@@ -65,9 +65,10 @@ class Decider:
     @classmethod
     def from_plain(cls, atlas: Atlas, plain: dict[str, Any]) -> "Decider":
         """The inverse of `to_plain`."""
-        decision = plain["decision"] and Decision.from_plain(plain["decision"])
-        promise = plain["promise"] and Promise(**plain["promise"])
-        return cls(atlas, **plain | {"decision": decision, "promise": promise})
+        fields = dict(plain)
+        fields["decision"] = plain["decision"] and Decision.from_plain(plain["decision"])
+        fields["promise"] = plain["promise"] and Promise(**plain["promise"])
+        return cls(atlas, **fields)
 
     def __call__(self, opinion: Opinion) -> Vote:
         probabilities, confidence, prediction = self._answer(opinion.probabilities)

@@ -50,7 +50,7 @@ def test_the_export_gives_the_committees_answers_without_lightning(society, tmp_
     vote = LogifoldModule(society, accuracy=0.95, committee="fast")(INPUTS)
     assert 0 < vote.accepted.sum() < 300
     assert_same(run_apart(sys.executable, folder, "logifold", "lightning", "torchvision"), vote)
-    assert len(list(folder.glob("*.pt2"))) == 2 < len(society.committees["fast"])
+    assert len(list(folder.glob("network-*.pt2"))) == 2 < len(society.committees["fast"])
     committee = Committee(folder)
     for rows in (0, 1):
         assert_same(committee(INPUTS[:rows].numpy()), vote[:rows])

@@ -16,6 +16,19 @@ from tests.deploy.helpers import images, society_with_networks
 from tests.deploy.test_export import run_apart
 from tests.voting.toy_rule import Champion
 
+
+class Sharpened(Glued):
+    def forward(self, logits):
+        return super().forward({name: 2 * logits[name] for name in self.voters})
+
+
+class Sceptic(Glued):
+    def vote(self, logits):
+        vote = super().vote(logits)
+        vote.accepted = vote.accepted & (vote.confidence > 0.9)
+        return vote
+
+
 INPUTS, _ = images(300, 1)
 GOAL = {"metric": "balanced_accuracy", "strangers": 0.05}
 #: Per kind: the committee, the rule and the accuracy.
@@ -29,6 +42,10 @@ KINDS = {
     ),
     "refined by history": (None, "refined", None),
     "refined at a level": (None, "refined", 0.9),
+    "by order": (["general", "left"], "order", 0.7),
+    "a subclass": (["general", "filter"], Sharpened(), 0.8),
+    "a subclass that changes `vote`": (["general"], Sceptic(), 0.8),
+    "a rule of one's own": (None, Champion(), None),
     "cascade": ("fast", Glued(**GOAL), 0.95),
 }
 
@@ -42,9 +59,10 @@ def society(tmp_path_factory):
 
 def assert_same(answers, vote):
     assert list(answers["names"]) == vote.names
-    for key in ("accepted", "confidence", "probabilities", "strangeness", "class_set", "safe_target"):
-        assert (key in answers) == (getattr(vote, key) is not None)
-        assert key not in answers or np.allclose(answers[key], getattr(vote, key), atol=1e-4), key
+    tensors = {key: value for key, value in vars(vote).items() if isinstance(value, torch.Tensor)}
+    assert set(answers) == {"names", *tensors}
+    for key, value in tensors.items():
+        assert np.allclose(answers[key], value, atol=1e-4), key
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -110,12 +128,24 @@ def test_a_failed_export_leaves_the_earlier_one_whole(society, tmp_path):
         def forward(self, pixels):
             return pixels.sum((1, 2)) * (-1 if torch.compiler.is_exporting() else 1)
 
+    class Wavering(Champion):
+        def forward(self, logits):
+            sign = 1 if logits["general"].sum() > 0 else -1
+            return super().forward({"general": sign * logits["general"]})
+
+    class TwoFaced(Champion):
+        def forward(self, logits):
+            return super().forward(
+                {"general": logits["general"] * (2 if torch.compiler.is_exporting() else 1)}
+            )
+
     folder, other = export(society, INPUTS, tmp_path / "out"), Society(tmp_path / "other", range(6))
     before = {path: path.read_bytes() for path in folder.iterdir()}
     other.add("moody", Moody(), val=DataLoader(TensorDataset(*images(120, 0)), 60))
     for arguments, message in [
         ((other, {"committee": None, "build": {"moody": Moody}}), "does not give that member's outputs"),
-        ((society, {"rule": Champion()}), "Champion cannot be exported"),
+        ((society, {"rule": Wavering()}), "Wavering cannot be exported .*must not branch"),
+        ((society, {"rule": TwoFaced()}), "does not give the society's probabilities"),
         ((society, {"rule": Glued(prior="adapt")}), "cannot adapt"),
         ((society, {"device": "cuda:63"}), "no device 'cuda:63'"),
     ]:
@@ -123,6 +153,6 @@ def test_a_failed_export_leaves_the_earlier_one_whole(society, tmp_path):
             export(arguments[0], INPUTS, folder, **arguments[1])
         assert {path: path.read_bytes() for path in folder.iterdir()} == before
     export(society, INPUTS, folder, ["general"])
-    assert len(list(folder.glob("*.pt2"))) == 1
+    assert len(list(folder.glob("network-*.pt2"))) == 1
     with pytest.raises(ValueError, match="no device 'cuda:63'"):
         Committee(folder, device="cuda:63")
