@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv-lowest
 
-.PHONY: demo docs gpu test test-long test-lowest lint
+.PHONY: demo docs gpu test test-long test-lowest test-unit lint
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -33,6 +33,9 @@ gpu: .venv/installed-dev
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-unit: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not integration and not long"
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 -m long

@@ -17,6 +17,18 @@ settings.register_profile("untimed", deadline=None, suppress_health_check=list(H
 settings.load_profile("untimed")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+#: The tests of these folders and files work on tensors and small files. Most others train, export or run a
+#: command, so all others are marked `integration`.
+UNIT = ("data", "logic", "models", "pools", "voting", "report/test_views.py", "test_layout.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    tests = Path(__file__).parent
+    for item in items:
+        is_doctest = not item.path.is_relative_to(tests)
+        if not is_doctest and not any(item.path.is_relative_to(tests / place) for place in UNIT):
+            item.add_marker(pytest.mark.integration)
 
 
 @pytest.fixture(scope="session")

@@ -42,8 +42,8 @@ class TrainingData:
 
     def batching(self, data: "ImageData") -> "ImageData":
         """The data with these batches and this augmentation. The caller chooses the ``rows``."""
-        own = {key: value for key, value in asdict(self).items() if key != "rows" and value is not None}
-        return data.replace(**own)
+        changes = {key: value for key, value in asdict(self).items() if key != "rows" and value is not None}
+        return data.replace(**changes)
 
 
 @dataclass

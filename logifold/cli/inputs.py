@@ -25,7 +25,8 @@ class Inputs:
     def __init__(
         self, paths: list[str], shape: list[int] | None, prepare: str | None, key: str | None
     ) -> None:
-        self.shape, self.prepare = shape, imported(prepare) if prepare else None
+        self.shape = shape
+        self.prepare = imported(prepare) if prepare else None
         #: Each part's name, its image file or its (rows, ...) array, and what turns that into 0..255.
         self.parts: list[tuple[str, Any, int]] = []
         for text in paths:

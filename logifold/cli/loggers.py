@@ -25,7 +25,8 @@ def _logged_in() -> bool:
     import wandb
 
     # W&B asks for a key at a terminal, and its older releases have no `prompt=False`.
-    terminal, sys.stdin = sys.stdin, io.StringIO()
+    terminal = sys.stdin
+    sys.stdin = io.StringIO()
     try:
         return wandb.login(verify=False)
     except wandb.errors.UsageError:

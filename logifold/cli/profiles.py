@@ -39,7 +39,9 @@ class _Reader:
     """Unfolds a config into layers, each of which wins over those before it."""
 
     def __init__(self, profile: str | None) -> None:
-        self.profile, self.known, self._files = profile, dict[str, None](), 0
+        self.profile = profile
+        self.known = dict[str, None]()
+        self._files = 0
 
     def file(self, name: str) -> Iterator[dict[Any, Any]]:
         self._files += 1
@@ -48,18 +50,21 @@ class _Reader:
         yield from self._section(OmegaConf.to_container(read_config(name)), config_path(name))
 
     def _section(self, section: Any, path: Path) -> Iterator[dict[Any, Any]]:
-        bases, profiles = section.pop("base", []), section.pop("profiles", {})
+        bases = section.pop("base", [])
+        profiles = section.pop("profiles", {})
         bases = [bases] if isinstance(bases, str) else bases
         for key, names in (("base", bases), ("include", section.get("include", []))):
             if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
                 raise LogifoldError(f"`{key}` in {path} must be a list of configs, not {names!r}.")
             names[:] = [locate(name, path.parent) for name in names]
-        if not isinstance(profiles, dict) or not all(isinstance(own, dict) for own in profiles.values()):
+        if not isinstance(profiles, dict) or not all(
+            isinstance(profile, dict) for profile in profiles.values()
+        ):
             raise LogifoldError(f"`profiles` in {path} must give each profile's name its settings by key.")
         self.known |= dict.fromkeys(map(str, profiles))
         for base in bases:
             yield from self.file(base)
         yield section
-        for name, own in profiles.items():
+        for name, profile in profiles.items():
             if str(name) == self.profile:
-                yield from self._section(own, path)
+                yield from self._section(profile, path)

@@ -59,7 +59,8 @@ class RuleSettings:
         from logifold.voting.certified import CertifiedRule
         from logifold.voting.rules import make_rule
 
-        rule, goal = make_rule(self.rule), self.goal()
+        rule = make_rule(self.rule)
+        goal = self.goal()
         if goal.keys() - {"on_shift"} and not isinstance(rule, CertifiedRule):
             raise LogifoldError(
                 f"`{next(iter(goal))}` needs calibrated probabilities, which the {self.rule} vote does not "
@@ -106,7 +107,7 @@ def _read_numbers(name: str, key: str) -> Any:
 
     def numbers(value: Any) -> Any:
         if isinstance(value, dict):
-            return {str(own): numbers(item) for own, item in value.items()}
+            return {str(label): numbers(item) for label, item in value.items()}
         if value is None:
             raise ValueError("the file or one of its values is empty.")
         return list(map(numbers, value)) if isinstance(value, list) else float(value)

@@ -104,7 +104,8 @@ def _bytes(images: np.ndarray, where: str) -> Tensor:
     if images.dtype.kind not in "buif":
         raise LogifoldError(f"{where} holds {images.dtype}, not numbers. Save the images as uint8.")
     if images.dtype != np.uint8:
-        least, most = images.min(), images.max()
+        least = images.min()
+        most = images.max()
         if images.dtype.kind in "bf" and least >= 0 and most <= 1:
             images = (images.astype(np.float32) * 255).round()
         elif not (least >= 0 and most <= 255 and (images % 1 == 0).all()):

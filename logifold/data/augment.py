@@ -12,7 +12,8 @@ def augment(images: Tensor, *, shift: int = 0, flip: bool = False, cutout: int =
     rows, channels, height, width = images.shape
     device = images.device
     if shift or flip:
-        down, across = _shifted(rows, height, shift, device), _shifted(rows, width, shift, device)
+        down = _shifted(rows, height, shift, device)
+        across = _shifted(rows, width, shift, device)
         pixels = images.permute(0, 2, 3, 1)
         if flip:
             # A batch does not say which rows it holds, so an image's own pixels choose its epochs.

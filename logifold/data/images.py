@@ -78,7 +78,8 @@ class _Batch(Sequence[Any]):
     """Items that are already stacked. To any collate function but ours, it is a list of them."""
 
     def __init__(self, images: Tensor, labels: Tensor) -> None:
-        self.images, self.labels = images, labels
+        self.images = images
+        self.labels = labels
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -108,8 +109,13 @@ class ImageData(LightningDataModule):
         check_least("batch_size", batch_size, 1)
         check_least("shift", shift, 0)
         check_least("cutout", cutout, 0)
-        self.train, self.val, self.test = train, val, test
-        self.batch_size, self.shift, self.flip, self.cutout = batch_size, shift, flip, cutout
+        self.train = train
+        self.val = val
+        self.test = test
+        self.batch_size = batch_size
+        self.shift = shift
+        self.flip = flip
+        self.cutout = cutout
 
     @property
     def classes(self) -> list[str]:
@@ -128,10 +134,8 @@ class ImageData(LightningDataModule):
     def pooled(self) -> Images:
         """The training rows and then the validation rows, as folds take them."""
         parts = self.train, self.val
-        images, labels = (
-            torch.cat([part.images for part in parts]),
-            torch.cat([part.labels for part in parts]),
-        )
+        images = torch.cat([part.images for part in parts])
+        labels = torch.cat([part.labels for part in parts])
         return Images(images, labels, self.classes, [*self.train.sample_ids, *self.val.sample_ids])
 
     def train_dataloader(self) -> DataLoader[Any]:

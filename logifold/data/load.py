@@ -34,15 +34,17 @@ def load_data(settings: DataSettings) -> ImageData:
     shape = _shape(sources, settings)
     check_memory(sum(len(rows) for split in splits for rows in split.values()), shape)
     names = _class_names(sources, parts)
-    classes = list(dict.fromkeys(name for own in names for name in own))
+    classes = list(dict.fromkeys(name for part_names in names for name in part_names))
     position = {name: index for index, name in enumerate(classes)}
 
     def join(key: str) -> Images:
-        images, labels, ids = [], [], []
-        for source, split, own in zip(sources, splits, names, strict=True):
+        images = []
+        labels = []
+        ids = []
+        for source, split, part_names in zip(sources, splits, names, strict=True):
             rows = split[key]
             images.append(rows.pixels(shape).permute(0, 2, 3, 1))
-            labels.append(torch.tensor([position[name] for name in own])[rows.labels])
+            labels.append(torch.tensor([position[name] for name in part_names])[rows.labels])
             # A file's id does not name its folder, and two folders may hold the same paths.
             prefix = f"{source.name}/" if len(parts) > 1 and isinstance(rows.images, list) else ""
             ids += [prefix + sample for sample in rows.sample_ids]
@@ -55,7 +57,8 @@ def load_data(settings: DataSettings) -> ImageData:
 def _find(name: str, root: Path) -> Source:
     if name == "digits":
         return arrays.digits()
-    path, stored = Path(name).expanduser(), root / f"{name}.npz"
+    path = Path(name).expanduser()
+    stored = root / f"{name}.npz"
     if name in arrays.DOWNLOADS:
         return arrays.read_npz(stored) if stored.is_file() else arrays.download(name, root)
     if name and path.is_dir():
@@ -80,7 +83,8 @@ def _split(source: Source, part: Part, settings: DataSettings) -> dict[str, Imag
                     f"none to train on. Lower `data.{key}`, or add images."
                 )
             order = stratified_order(rows.labels, settings.seed)
-            splits[key], splits["train"] = rows.take(order[:count]), rows.take(order[count:])
+            splits[key] = rows.take(order[:count])
+            splits["train"] = rows.take(order[count:])
     for key, rows in splits.items():
         most = getattr(part, f"max_{key}") or getattr(settings, f"max_{key}")
         if most is not None and most < len(rows):

@@ -52,7 +52,8 @@ def is_hidden(name: str) -> bool:
 
 def find_images(folder: str | Path) -> list[Path]:
     """The image files at any depth of a folder, sorted. Hidden files and other files are left out."""
-    found, seen = [], set()
+    found = []
+    seen = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         real = Path(parent).resolve()
         folders[:] = [] if real in seen else sorted(name for name in folders if not is_hidden(name))
@@ -64,7 +65,8 @@ def find_images(folder: str | Path) -> list[Path]:
 
 def natural_shape(paths: Sequence[Path]) -> list[int]:
     """One channel if every file is grey, else three; and their size, if they all have the same."""
-    sizes, grey = set(), True
+    sizes = set()
+    grey = True
     for path in paths:
         with _opened(path) as image:
             turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
@@ -92,7 +94,8 @@ def _is_grey(image: Image.Image) -> bool:
 def _eight_bits(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips at 255, where it should scale.
-        values, most = np.asarray(image), 1 if image.mode == "F" else 65_535
+        values = np.asarray(image)
+        most = 1 if image.mode == "F" else 65_535
         if not (values.min() >= 0 and values.max() <= most):
             raise ValueError(f"its values are not all within 0..{most}")
         return Image.fromarray((values * (255 / most)).round().astype(np.uint8))

@@ -64,7 +64,8 @@ def affixes(names: list[str], targets: TextTargets) -> list[tuple[str, str]]:
     """
     if any(len(target) > 1 for target in targets):
         return []
-    present, longest = set(names), max((target[0] for target in targets), key=len)
+    present = set(names)
+    longest = max((target[0] for target in targets), key=len)
     tried = (
         (name[:at], name[at + len(longest) :])
         for name in names
@@ -74,7 +75,7 @@ def affixes(names: list[str], targets: TextTargets) -> list[tuple[str, str]]:
     return [
         (start, end)
         for start, end in dict.fromkeys(tried)
-        if all(start + own + end in present for (own,) in targets)
+        if all(start + name + end in present for (name,) in targets)
     ]
 
 
@@ -107,5 +108,6 @@ def _stems(names: list[str]) -> list[list[tuple[str, ...]]]:
         alike = takewhile(lambda column: len(set(column)) == 1, zip(*parts, strict=False))
         return range(min(len(list(alike)), _AFFIX_WORDS) + 1)
 
-    starts, ends = shared(spelled), shared([name[::-1] for name in spelled])
+    starts = shared(spelled)
+    ends = shared([name[::-1] for name in spelled])
     return [[name[start : len(name) - end] for name in spelled] for start in starts for end in ends]

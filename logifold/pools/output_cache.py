@@ -59,7 +59,8 @@ class OutputCache:
             self.free_bytes -= logits.nbytes
             return logits.__getitem__
         array = logits.numpy()
-        dtype, shape = array.dtype, array.shape
+        dtype = array.dtype
+        shape = array.shape
         try:
             if self.spill is None:
                 self.spill = tempfile.TemporaryFile()  # noqa: SIM115

@@ -56,5 +56,6 @@ def without_totals(table: Table, classes: Collection[str]) -> Table:
         end -= is_unnamed and all(np.isclose(column[-1], column[:-1].sum(), 1e-4, 1e-6) for column in numbers)
     if end == n_rows:
         return table
-    columns, head = [column[:end] for column in table.columns], [cells[:end] for cells in table.head]
+    columns = [column[:end] for column in table.columns]
+    head = [cells[:end] for cells in table.head]
     return replace(table, columns=columns, head=head)

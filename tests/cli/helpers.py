@@ -1,5 +1,13 @@
 import numpy as np
 
+CONFIG = """
+data: {name: digits, batch_size: 128, max_train: 512}
+network: {name: mlp, widths: [16]}
+recipe: {lr: 0.02}
+epochs: 2
+trainer: {enable_progress_bar: false, accelerator: cpu}
+charts: {first: {}}
+"""
 CLASSES = {
     "mnist": list("0123456789"),
     "fashion_mnist": "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot".split(),  # noqa: SIM905

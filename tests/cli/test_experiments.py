@@ -16,17 +16,22 @@ from logifold.cli.settings import read_settings
 
 TRAINING = ("charts", "network", "epochs", "recipe", "grow", "include", "seed")
 QUIET = "trainer.enable_progress_bar=false"
+SMOKE = ["profile=smoke", "epochs=6", QUIET]
 FEW_STEPS = ["trainer.max_epochs=1", "trainer.limit_train_batches=2", "data.val=0.2"]
 
 
 @pytest.mark.parametrize("name", PAPER)
 def test_smoke_runs(workplace, name):
-    assert main(["run", name, "profile=smoke", QUIET]) == 0
+    assert main(["run", name, *SMOKE]) == 0
     folder = workplace / "runs" / "smoke" / name
     report = json.loads((folder / "report.json").read_text())
     assert len(report["classes"]) == (30 if "union" in name else 11 if name == "unclassified" else 10)
     assert report["n_charts"] == len(Society(folder / "society").active)
     assert ("majority" in report["accuracy"]) == (name not in ("union_mature", "unclassified"))
+    accuracy = report["accuracy"]
+    assert accuracy["glued"] > 3 / len(report["classes"])
+    if "union" in name:
+        assert accuracy["glued"] > max(0.7, accuracy["best_chart"] + 0.2)
 
 
 @pytest.mark.parametrize("name", PAPER)
@@ -44,9 +49,9 @@ def test_the_paper_profile_takes_a_few_steps(workplace, name):
 
 
 def test_the_collected_report_extends_that_of_the_command(workplace):
-    assert main(["run", "unclassified", "profile=smoke", QUIET]) == 0
+    assert main(["run", "unclassified", *SMOKE]) == 0
     plain = json.loads(Path("runs/smoke/unclassified/report.json").read_text())
-    collect(["unclassified", "profile=smoke", QUIET, "--results", "results", "--hardware", "an abacus"])
+    collect(["unclassified", *SMOKE, "--results", "results", "--hardware", "an abacus"])
     report = json.loads(Path("results/unclassified/report.json").read_text())
     stacking = report["accuracy"].pop("stacking")
     assert report["accuracy"] == plain["accuracy"]

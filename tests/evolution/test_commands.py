@@ -12,16 +12,9 @@ import pytest
 from logifold import Society
 from logifold.cli import main
 from logifold.society.inference import loading as networks
+from tests.cli.helpers import CONFIG
 from tests.helpers import ROOT
 
-CONFIG = """
-data: {name: digits, batch_size: 128, max_train: 512}
-network: {name: mlp, widths: [16]}
-recipe: {lr: 0.02}
-epochs: 2
-trainer: {enable_progress_bar: false, accelerator: cpu}
-charts: {first: {}}
-"""
 STEPS = """
 grow:
   - {operation: specialize, name: pair, targets: ["3", "8"], epochs: 1}

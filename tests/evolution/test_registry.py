@@ -5,7 +5,7 @@ import pytest
 from logifold import LogifoldError, Society
 from logifold.cli.building import run_config
 from logifold.evolution.registry import all_operations, register
-from tests.evolution.test_commands import CONFIG
+from tests.cli.helpers import CONFIG
 from tests.helpers import python
 
 TOY = """

@@ -60,13 +60,13 @@ def test_charts_are_aligned_by_name_whatever_their_kind(society):
 def test_labels_are_read_by_name():
     assert LabelReader([7, 3])(np.array([[3.0], [7.0]])).tolist() == [1, 0]
     assert LabelReader([7, 3])(torch.eye(2)).tolist() == [0, 1]
-    assert LabelReader([1, 2, 10], own=["1", "10", "2"])([1, 2]).tolist() == [2, 1]
-    assert LabelReader(["zero", "one"], own=["0 - zero", "1 - one"])([1]).tolist() == [1]
+    assert LabelReader([1, 2, 10], listed=["1", "10", "2"])([1, 2]).tolist() == [2, 1]
+    assert LabelReader(["zero", "one"], listed=["0 - zero", "1 - one"])([1]).tolist() == [1]
     for labels in ([3], [-1], [0.5], ["wolf"], [float("nan")], [[0.5, 0.5, 0]]):
         with pytest.raises(LogifoldError, match="abel"):
             LabelReader(CLASSES)(labels)
     with pytest.raises(LogifoldError, match="'wolf'"):
-        LabelReader(CLASSES, own=["dog", "cat", "wolf"])([2])
+        LabelReader(CLASSES, listed=["dog", "cat", "wolf"])([2])
 
 
 def test_the_same_member_again_changes_nothing_and_another_is_refused(society):

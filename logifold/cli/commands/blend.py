@@ -73,17 +73,18 @@ def _manifest(pairs: list[tuple[str, str]], settings: Settings) -> "Manifest":
         reading["separator"] = settings.separator and settings.separator.replace("\\t", "\t")
         return [File(path, owner, **reading) for path in matching_paths(Path(), str(Path(name).expanduser()))]
 
-    charts, kinds = [oof for oof, _ in pairs], (settings.kind or "").split(",")
+    charts = [oof for oof, _ in pairs]
+    kinds = (settings.kind or "").split(",")
     if len(set(charts)) < len(charts) or len(kinds) not in (1, len(charts)):
         raise LogifoldError(
             f"Give each out-of-fold file once, and one `kind` for all or one for each of the {len(charts)}."
         )
     kinds = [check_kind(kind.strip() or None, "blend") for kind in kinds] * (len(charts) // len(kinds))
-    own = files(settings.labels or charts[0], "Validation labels", settings.label)
-    labels = {"val": [replace(file, groups=settings.groups) for file in own]}
+    label_files = files(settings.labels or charts[0], "Validation labels", settings.label)
+    labels = {"val": [replace(file, groups=settings.groups) for file in label_files]}
     if settings.test_labels is not None:
         labels["test"] = files(settings.test_labels, "Test labels", settings.label)
-    classes = _classes(settings.classes, own)
+    classes = _classes(settings.classes, label_files)
     outputs = {
         split: {pair[0]: files(pair[side], f"Chart {pair[0]!r}", settings.key) for pair in pairs}
         for side, split in enumerate(("val", "test"))

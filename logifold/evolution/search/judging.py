@@ -44,7 +44,8 @@ class Trial:
     @classmethod
     def of(cls, evidence: Evidence, seed: int, metric: Metric | None = None) -> "Trial":
         """Cross-validate, with folds that the seed draws."""
-        labels, probabilities = evidence.labels, cross_fitted(Glued, evidence, FOLDS, seed)
+        labels = evidence.labels
+        probabilities = cross_fitted(Glued, evidence, FOLDS, seed)
         loss = -probabilities.gather(1, labels[:, None])[:, 0].clamp(min=_LEAST_PROBABILITY).log()
         loss *= row_weights(check_metric(metric), labels)
         confidence, answers = probabilities.max(1)
@@ -71,7 +72,8 @@ def has_cover(evidence: Evidence, names: Collection[str]) -> bool:
 
 def idle_charts(evidence: Evidence, spared: Collection[str]) -> list[str]:
     """The charts to which the glued vote gives no weight, worst first, as far as they can be done without."""
-    atlas, voters = evidence.atlas, Glued().fit(evidence).voters
+    atlas = evidence.atlas
+    voters = Glued().fit(evidence).voters
     left = set(atlas.charts)
     idle: list[str] = []
     for name in sorted(left - {*voters, *spared}, key=lambda name: (evidence.accuracy(name), name)):
@@ -79,7 +81,8 @@ def idle_charts(evidence: Evidence, spared: Collection[str]) -> list[str]:
         # The refined vote needs a full chart.
         last_full = atlas.is_full(name) and not any(map(atlas.is_full, others))
         if len(others) >= FEWEST_CHARTS and has_cover(evidence, others) and not last_full:
-            left, idle = others, [*idle, name]
+            left = others
+            idle = [*idle, name]
     return idle
 
 

@@ -18,7 +18,8 @@ TRIAL_SHARE, LONG_SHARE = 0.3, 0.92
 SHORTEST, LONGEST, SHORTEST_TRIAL = 3, 30, 8
 #: Time for more epochs than this is better spent on a wider network, whose cost is taken as quadratic.
 EPOCHS_BEFORE_WIDENING = 10
-LEAST_WIDENING, MOST_WIDENING = 1.2, 2.0
+LEAST_WIDENING = 1.2
+MOST_WIDENING = 2.0
 #: Specialists start from a trained chart, at this share of its learning rates.
 GENTLE, GENTLE_EPOCHS = 0.2, 3
 #: Time is set aside for the views of the last leader, up to this share of what is left.
@@ -58,8 +59,8 @@ def choose_move(situation: Situation) -> Move | None:
         return len(last) < PATIENCE or any(record["kept"] for record in last)
 
     def promise(kind: str) -> float:
-        own = situation.tries(kind)
-        return own[-1]["kept"] * own[-1]["gain"] / max(own[-1]["spent"], 1e-9) if own else math.inf
+        tries = situation.tries(kind)
+        return tries[-1]["kept"] * tries[-1]["gain"] / max(tries[-1]["spent"], 1e-9) if tries else math.inf
 
     # Twice the cost of a child's answers and views, since judging takes time too.
     views = 2 * situation.images * (_views(situation)[1] + situation.answering)
@@ -94,7 +95,8 @@ def _wider(situation: Situation, move: Move, epochs: float) -> Move:
     # Width that did not help last time will not help when there is more of it.
     failed = any(r["move"]["operation"] == "widen" and not r["kept"] for r in situation.history)
     if situation.timed and grows_throughout(situation.leader) and factor >= LEAST_WIDENING and not failed:
-        move.operation, move.options = "widen", {"factor": factor}
+        move.operation = "widen"
+        move.options = {"factor": factor}
         move.rate = rate_for(move.passes / factor**2, situation.recipe_epochs)
     return move
 
@@ -118,7 +120,8 @@ def _complete(situation: Situation, passes: float) -> Move | None:
     unknown = situation.unknown_classes
     reason = f"no chart can name {listing(unknown)}" if unknown else "it knows only some of the classes"
     move = _further(situation, "complete", "specialize", reason, passes)
-    move.parent, move.options = lacking[0].name, {"targets": classes, "frozen": False}
+    move.parent = lacking[0].name
+    move.options = {"targets": classes, "frozen": False}
     return move
 
 
@@ -162,7 +165,8 @@ def _views(situation: Situation) -> tuple[list[str], float]:
 
 
 def _view(situation: Situation) -> Move | None:
-    (views, passes), tries = _views(situation), situation.tries("view")
+    (views, passes) = _views(situation)
+    tries = situation.tries("view")
     seen = {record["move"]["parent"] for record in tries}
     # The others follow the leader only as long as views help.
     charts = situation.charts if tries and tries[-1]["kept"] else situation.charts[:1]
@@ -174,7 +178,8 @@ def _view(situation: Situation) -> Move | None:
 
 
 def _specialize(situation: Situation) -> Move | None:
-    evidence, classes = situation.evidence, situation.evidence.atlas.classes
+    evidence = situation.evidence
+    classes = situation.evidence.atlas.classes
     if situation.unknown_classes:
         return None
     tried = [
@@ -192,7 +197,9 @@ def _specialize(situation: Situation) -> Move | None:
     )
     targets = [classes[position] for position in group]
     reason = f"{listing(targets)} are confused on {mistakes} of {int((~trial.right).sum())} wrong rows"
-    parent, passes, options = situation.leader.name, situation.passes, {"targets": targets, "frozen": False}
+    parent = situation.leader.name
+    passes = situation.passes
+    options = {"targets": targets, "frozen": False}
     return Move(
         "specialize", "specialize", parent, reason, epochs=epochs, passes=passes, rate=GENTLE, options=options
     )

@@ -18,7 +18,8 @@ def make_views(outcome: Outcome) -> dict[str, View]:
     methods = outcome.methods
     labelled = outcome.cross_fitted if outcome.labels is None else outcome
     survey = Survey.of(methods.evidence)
-    society, voters = outcome.society, methods.evidence.atlas.charts
+    society = outcome.society
+    voters = methods.evidence.atlas.charts
     family = methods.evidence if society is None else with_ancestors(society, voters)
     accuracy = {name: survey.accuracy.get(name) or family.accuracy(name) for name in family.atlas.charts}
     scored = {} if labelled is None else _scored_views(labelled, survey)

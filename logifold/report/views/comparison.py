@@ -13,7 +13,8 @@ def judged(outcome: Outcome) -> dict[str, float]:
     """Each method's score by the rule's goal. Higher is better, so a cost has its sign turned."""
     goal = outcome.methods.rule.goal
     return {
-        method: own[goal.name] * (1 if goal.costs is None else -1) for method, own in outcome.scores.items()
+        method: scores[goal.name] * (1 if goal.costs is None else -1)
+        for method, scores in outcome.scores.items()
     }
 
 
@@ -29,7 +30,9 @@ def verdict(outcome: Outcome) -> str | None:
         return None
     if outcome.fitted_rows:
         return f"No method is named the winner. {outcome.alarms()[-1]}"
-    own, rules, goal = outcome.methods.rule.name, outcome.methods.rules, outcome.methods.rule.goal
+    chosen = outcome.methods.rule.name
+    rules = outcome.methods.rules
+    goal = outcome.methods.rule.goal
     is_share = goal.costs is None and not callable(goal.metric)
 
     def compare(first: str, second: str, verb: str) -> str:
@@ -39,32 +42,36 @@ def verdict(outcome: Outcome) -> str | None:
         if scores[first] == scores[second]:
             return f"The {method_name(first)} ties with the {method_name(second)} at {figure}."
         difference, low, high = _difference(outcome, first, second)
-        lead, ends = f"{difference:.3g}", f"{low:+.3g} to {high:+.3g}"
+        lead = f"{difference:.3g}"
+        ends = f"{low:+.3g} to {high:+.3g}"
         if is_share:
-            lead, ends = f"{100 * difference:.2f} points", f"{points(low)} to {points(high)}"
+            lead = f"{100 * difference:.2f} points"
+            ends = f"{points(low)} to {points(high)}"
         return (
             f"The {method_name(first)} {verb} {figure}, {lead} ahead of the {method_name(second)}. That is "
             f"{'beyond' if low > 0 else 'within'} noise (95% interval {ends})."
         )
 
     baseline = max((method for method in scores if method not in rules), key=scores.__getitem__)
-    winner = max([own, *scores], key=scores.__getitem__)
-    if winner == own:
-        return compare(own, baseline, "wins with")
-    sentence = compare(winner, own, "wins with")
-    if winner != baseline and scores[own] != scores[baseline]:
-        ahead, behind = sorted([own, baseline], key=lambda method: -scores[method])
+    winner = max([chosen, *scores], key=scores.__getitem__)
+    if winner == chosen:
+        return compare(chosen, baseline, "wins with")
+    sentence = compare(winner, chosen, "wins with")
+    if winner != baseline and scores[chosen] != scores[baseline]:
+        ahead, behind = sorted([chosen, baseline], key=lambda method: -scores[method])
         sentence += " " + compare(ahead, behind, "has")
     return sentence
 
 
 def methods_view(outcome: Outcome) -> View:
     """Each method's scores, and its paired difference from the chosen rule's."""
-    scores, own, goal = judged(outcome), outcome.methods.rule.name, outcome.methods.rule.goal
+    scores = judged(outcome)
+    chosen = outcome.methods.rule.name
+    goal = outcome.methods.rule.goal
     order = sorted(scores, key=lambda method: -scores[method])
     rows: list[Row] = []
     for method in order:
-        interval = (None,) * 3 if method == own else _difference(outcome, method, own)
+        interval = (None,) * 3 if method == chosen else _difference(outcome, method, chosen)
         chart = outcome.methods.best_chart if method == "best_chart" else None
         rows.append({"method": method_name(method), "chart": chart, **outcome.scores[method]})
         rows[-1].update(zip(("difference", "low", "high"), interval, strict=True))
@@ -74,7 +81,7 @@ def methods_view(outcome: Outcome) -> View:
         Column(goal.name, metric_words(goal.name).capitalize(), "percent" if is_share else "level"),
         Column(
             "difference",
-            f"{'Points' if is_share else 'Hundredths'} against the {method_name(own)}",
+            f"{'Points' if is_share else 'Hundredths'} against the {method_name(chosen)}",
             "difference",
         ),
     ]
@@ -84,7 +91,7 @@ def methods_view(outcome: Outcome) -> View:
     ) + " The best chart and the average of all charts are calibrated and tuned as the vote is." * bool(
         outcome.methods.tuned
     )
-    return View("The vote and the baselines", note, rows, Table(columns, stress=order.index(own)))
+    return View("The vote and the baselines", note, rows, Table(columns, stress=order.index(chosen)))
 
 
 def classes_view(outcome: Outcome) -> View:
@@ -108,7 +115,8 @@ def levels_view(outcome: Outcome) -> View | None:
     """The paper's table, where the refined vote applies."""
     if not (levels := outcome.levels()):
         return None
-    accuracy, rule = outcome.accuracy(), outcome.methods.levelled
+    accuracy = outcome.accuracy()
+    rule = outcome.methods.levelled
     names = {method: method_name(method) for method in ("complete_average", "majority", rule.name)}
     if rule.accuracy is None:
         names[rule.name] += " by history"

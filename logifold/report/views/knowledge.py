@@ -14,21 +14,25 @@ from logifold.voting.outputs import CHUNK_VALUES
 from logifold.voting.refined.tree import target_tree
 from logifold.voting.targets import Atlas
 
-MOST_CHARTS, MOST_CLASSES = 40, 32
+MOST_CHARTS = 40
+MOST_CLASSES = 32
 MOST_ROWS = 1000
 
 
 def atlas_view(atlas: Atlas, survey: Survey) -> View:
     """Charts against classes. A large atlas gives its best charts, its hardest classes and an overview."""
-    names, chosen = list(atlas.charts), set(varied_first(atlas, survey.accuracy)[:MOST_CHARTS])
+    names = list(atlas.charts)
+    chosen = set(varied_first(atlas, survey.accuracy)[:MOST_CHARTS])
     charts = [place for place, name in enumerate(names) if name in chosen]
     best = survey.recall.masked_fill(survey.thick, 0).nan_to_num().amax(0)
     best[survey.recall.isnan().all(0)] = 2
     classes = best.argsort(stable=True)[:MOST_CLASSES].sort().values.tolist()
-    rows, cells = list[Row](), list[list[Cell | None]]()
+    rows = list[Row]()
+    cells = list[list[Cell | None]]()
     for chart in charts:
         cells.append([])
-        recalls, thicks = survey.recall[chart, classes].tolist(), survey.thick[chart, classes].tolist()
+        recalls = survey.recall[chart, classes].tolist()
+        thicks = survey.thick[chart, classes].tolist()
         for position, recall, thick in zip(classes, recalls, thicks, strict=True):
             known = recall >= 0
             cells[-1].append(
@@ -41,7 +45,8 @@ def atlas_view(atlas: Atlas, survey: Survey) -> View:
         "How often each chart is right on each class, in percent of its validation rows. An empty cell is a "
         "class that the chart does not know, or one with no row."
     )
-    all_charts, all_classes = len(charts) == len(names), len(classes) == len(atlas.classes)
+    all_charts = len(charts) == len(names)
+    all_classes = len(classes) == len(atlas.classes)
     if not (whole := all_charts and all_classes):
         listed = "every chart" if all_charts else f"the best {len(charts)} charts, of all kinds"
         headed = "every class" if all_classes else f"the {len(classes)} hardest classes"
@@ -63,11 +68,14 @@ def atlas_view(atlas: Atlas, survey: Survey) -> View:
 
 def tree_view(methods: Methods, accuracy: dict[str, float]) -> View | None:
     """Flat targets by inclusion, with the share of the validation rows that enters each."""
-    evidence, rule = methods.evidence, methods.levelled
-    classes, note = evidence.atlas.classes, "Each node is a set of classes that some charts know. "
+    evidence = methods.evidence
+    rule = methods.levelled
+    classes = evidence.atlas.classes
+    note = "Each node is a set of classes that some charts know. "
     if rule is not None:
         sample = evidence.at_most(max(CHUNK_VALUES // rule.values_per_row(), 400))
-        tree, shares = rule.tree, rule.by_level(sample.logits).entered.tolist()
+        tree = rule.tree
+        shares = rule.by_level(sample.logits).entered.tolist()
         walked = count(len(sample.labels), "validation row")
         note += f"The bar is the share of {walked} that the {method_name(rule.name)} leads into it."
     else:
@@ -93,7 +101,8 @@ def tree_view(methods: Methods, accuracy: dict[str, float]) -> View | None:
 
 def contributions_view(outcome: Outcome, survey: Survey) -> View | None:
     """Each chart's weight in the vote, and what the vote gains on the rows that it answers for."""
-    columns, names = outcome.observed.columns, list(outcome.methods.rule.atlas.charts)
+    columns = outcome.observed.columns
+    names = list(outcome.methods.rule.atlas.charts)
     if (answerers := outcome.answerers()) is None:
         return None
     n_rows = len(answerers)
@@ -102,7 +111,8 @@ def contributions_view(outcome: Outcome, survey: Survey) -> View | None:
         return torch.bincount(charts.flatten(), values.flatten().double(), len(names)).tolist()
 
     weight = total(columns["speaker/chart"], columns["speaker/weight"])
-    together, alone = outcome.vote.prediction, outcome.predictions["best_chart"]
+    together = outcome.vote.prediction
+    alone = outcome.predictions["best_chart"]
     gain = total(answerers, outcome.is_right(together).int() - outcome.is_right(alone).int())
     leads = total(answerers, torch.ones(n_rows))
     rows: list[Row] = [

@@ -10,14 +10,17 @@ from logifold.report.words import count, percent, some
 
 MOST_CLASSES = 32
 MOST_PAIRS = 2000
-CARDS, REASONS = 12, 3
+CARDS = 12
+REASONS = 3
 
 
 def confusion_view(outcome: Outcome) -> View:
     """Labels against accepted answers. Rows that were not accepted have a column of their own."""
     assert outcome.labels is not None
-    vote, names = outcome.vote, [str(name) for name in outcome.vote.classes]
-    abstained, other = len(names), len(names) + 1
+    vote = outcome.vote
+    names = [str(name) for name in outcome.vote.classes]
+    abstained = len(names)
+    other = len(names) + 1
     answers = vote.prediction.masked_fill(~vote.accepted, abstained)
     # Counted by pair, since the whole matrix of many classes would be large and nearly empty.
     codes, sizes = (outcome.labels * other + answers).unique(return_counts=True)
@@ -64,7 +67,8 @@ def confusion_view(outcome: Outcome) -> View:
 
 def gallery_view(outcome: Outcome) -> View | None:
     """The most confident mistakes, then the least confident of the rows that were not accepted."""
-    vote, labels = outcome.vote, outcome.labels
+    vote = outcome.vote
+    labels = outcome.labels
     order = vote.confidence.argsort(descending=True, stable=True)
     wrong = order[:0] if labels is None else order[((vote.prediction != labels) & vote.accepted)[order]]
     unsure = order[~vote.accepted[order]].flip(0)
@@ -114,10 +118,12 @@ def wrong_labels_view(outcome: Outcome) -> View | None:
 
 
 def _reasons(outcome: Outcome, row: int) -> list[str]:
-    atlas, columns = outcome.methods.rule.atlas, outcome.observed.columns
+    atlas = outcome.methods.rule.atlas
+    columns = outcome.observed.columns
     if "speaker/chart" not in columns:
         return []
-    names, reasons = list(atlas.charts), list[str]()
+    names = list(atlas.charts)
+    reasons = list[str]()
     parts: list[Tensor] = [
         columns[f"speaker/{key}"][row, :REASONS] for key in ("chart", "said", "certainty", "weight")
     ]

@@ -29,9 +29,12 @@ class Survey:
     @staticmethod
     def of(evidence: Evidence) -> "Survey":
         """Read each chart once."""
-        labels, n_classes = evidence.labels.cpu(), len(evidence.atlas.classes)
+        labels = evidence.labels.cpu()
+        n_classes = len(evidence.atlas.classes)
         sizes = labels.bincount(minlength=n_classes)
-        recall, thick, accuracy = [], [], {}
+        recall = []
+        thick = []
+        accuracy = {}
         for name, targets in evidence.atlas.charts.items():
             owner = owners(targets, n_classes)
             said = evidence.logits[name].argmax(1).cpu()
@@ -58,7 +61,8 @@ def varied_first(atlas: Atlas, accuracy: Mapping[str, float]) -> list[str]:
     """
     order = sorted(atlas.charts, key=lambda name: -accuracy[name])
     for kind in (run_of, atlas.charts.__getitem__):
-        seen, turn = Counter[object](), {}
+        seen = Counter[object]()
+        turn = {}
         for name in order:
             turn[name] = seen[key := kind(name)]
             seen[key] += 1

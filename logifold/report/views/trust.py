@@ -19,12 +19,13 @@ MOST_CLASSES = 200
 
 def _contenders(outcome: Outcome) -> Iterator[tuple[str, Tensor, Tensor]]:
     """The vote, then the best charts: a name, (rows,) confidences and the (rows,) mask of right answers."""
-    vote, columns = outcome.vote, outcome.observed.columns
-    own = method_name(outcome.methods.rule.name)
-    yield own, vote.confidence, outcome.is_right(vote.prediction)
+    vote = outcome.vote
+    columns = outcome.observed.columns
+    rule_name = method_name(outcome.methods.rule.name)
+    yield rule_name, vote.confidence, outcome.is_right(vote.prediction)
     for place, name in enumerate(outcome.methods.leaders):
         right = outcome.is_right(columns["leader/prediction"][:, place])
-        yield f"{name} (chart)" if name == own else name, columns["leader/confidence"][:, place], right
+        yield f"{name} (chart)" if name == rule_name else name, columns["leader/confidence"][:, place], right
 
 
 def coverage_view(outcome: Outcome) -> View:
@@ -37,7 +38,9 @@ def coverage_view(outcome: Outcome) -> View:
             {"method": name, "coverage": share, "accuracy": 1 - risk}
             for share, risk in zip(shares, risks, strict=True)
         ]
-    marks, rule, scalars = [], outcome.methods.rule, outcome.scalars()
+    marks = []
+    rule = outcome.methods.rule
+    scalars = outcome.scalars()
     if rule.accuracy is not None:
         word = "promised" if rule.summary().get("promise", {}).get("certified") else "wanted"
         marks.append(Mark(f"{word}: {100 * rule.accuracy:.10g}%", None, rule.accuracy))
@@ -61,13 +64,15 @@ def coverage_view(outcome: Outcome) -> View:
 
 def reliability_view(outcome: Outcome) -> View:
     """Accuracy in each band of confidence, for the vote and its best chart."""
-    rows, errors = list[Row](), []
+    rows = list[Row]()
+    errors = []
     for name, confidence, right in list(_contenders(outcome))[:2]:
         errors.append(calibration_error(confidence, right, BINS))
         bands = (confidence.double() * BINS).long().clamp(0, BINS - 1)
         sizes = bands.bincount()
         for band in (sizes >= min(FEWEST_IN_BIN, int(sizes.max()))).nonzero()[:, 0]:
-            inside, size = bands == band, int(sizes[band])
+            inside = bands == band
+            size = int(sizes[band])
             low, high = accuracy_interval(right[inside])
             means = {
                 "confidence": float(confidence[inside].mean()),
@@ -87,7 +92,8 @@ def reliability_view(outcome: Outcome) -> View:
 
 def answers_view(outcome: Outcome, validation: Outcome) -> View:
     """What was answered on rows without labels, beside the validation rows, so that a shift shows."""
-    vote, n_classes = outcome.vote, len(outcome.vote.classes)
+    vote = outcome.vote
+    n_classes = len(outcome.vote.classes)
     sizes, usual = (each.vote.prediction.bincount(minlength=n_classes) for each in (outcome, validation))
     confidence = torch.zeros(n_classes).double().index_add_(0, vote.prediction, vote.confidence.double())
     rows: list[Row] = [

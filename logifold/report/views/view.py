@@ -38,7 +38,8 @@ class Table:
     shown: int = 12
     stress: int | None = None
     footer: dict[str, float] = field(default_factory=dict)
-    template, wide = "table.jinja", False
+    template = "table.jinja"
+    wide = False
 
     def longest_bars(self, rows: list[Row]) -> dict[str, float]:
         """The largest value in each column of bars, by its key."""
@@ -72,7 +73,8 @@ class Scale:
         rough = max((high - low) / 5, least_step)
         unit = 10 ** math.floor(math.log10(rough))
         step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough * (1 - 1e-9))
-        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        first = math.floor(low / step + 1e-9)
+        last = math.ceil(high / step - 1e-9)
         if first == last:
             first, last = (first - 1, last) if high >= ceiling else (first, last + 1)
         return Scale(first * step, last * step, [round(place * step, 9) for place in range(first, last + 1)])
@@ -98,14 +100,13 @@ class Plot:
     x_label: str = ""
     y_label: str = ""
     marks: list[Mark] = field(default_factory=list)
-    template, wide = "plot.jinja", False
+    template = "plot.jinja"
+    wide = False
 
     def scales(self, rows: list[Row]) -> tuple[Scale, Scale]:
         """The axes across and up."""
-        xs, ys = (
-            [row[self.x] for row in rows],
-            [row[self.y] for row in rows] + [mark.y for mark in self.marks],
-        )
+        xs = [row[self.x] for row in rows]
+        ys = [row[self.y] for row in rows] + [mark.y for mark in self.marks]
         if self.kind == "map":
             margins = [(values, 0.04 * (max(values) - min(values)) or 1) for values in (xs, ys)]
             x, y = (Scale(min(values) - margin, max(values) + margin, []) for values, margin in margins)
@@ -160,7 +161,8 @@ class Grid:
 class Gallery:
     """A card for each row, with its ``image`` if it has one."""
 
-    template, wide = "gallery.jinja", True
+    template = "gallery.jinja"
+    wide = True
 
 
 @dataclass(frozen=True)
