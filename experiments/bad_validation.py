@@ -17,8 +17,7 @@ from sklearn.ensemble import RandomForestClassifier
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from logifold import Harvest, LogifoldClassifier, LogifoldError, Society
-from logifold.voting.vote import Vote
+from logifold import Harvest, LogifoldClassifier, LogifoldError, Society, Vote
 
 ACCURACY, N_CLASSES, POPULATION = 0.95, 4, 20_000
 Rows = tuple[Tensor, Tensor]

@@ -13,6 +13,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import PercentFormatter
 
+from logifold import Evidence, Glued
 from logifold.pools import Pool, read_pool
 from logifold.report.evaluation import Evaluation
 from logifold.report.methods import Methods
@@ -20,8 +21,6 @@ from logifold.report.views.survey import Survey
 from logifold.report.views.trust import coverage_view
 from logifold.report.views.view import Plot
 from logifold.voting.baselines import overall_accuracy
-from logifold.voting.evidence import Evidence
-from logifold.voting.glued.rule import Glued
 
 PROMISE = 0.9
 BLUE, AMBER, GREY, INK = "#1d5cb8", "#e08a12", "#5b6577", "#1b2230"

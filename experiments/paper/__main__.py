@@ -15,11 +15,11 @@ from omegaconf import OmegaConf
 
 from experiments.paper.figures import PAPER, RESULTS
 from experiments.paper.measure import evaluate, full_report, member_logits
+from logifold import LogifoldError
 from logifold.cli.building import Run
 from logifold.cli.config import RunSettings
 from logifold.cli.finishing import deliver
 from logifold.cli.profiles import read_run
-from logifold.errors import LogifoldError
 from logifold.report.results import write_files
 
 

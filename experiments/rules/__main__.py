@@ -11,7 +11,7 @@ from experiments.rules.deslib_peers import deslib_peers
 from experiments.rules.measure import compare, draw_rows, keep_promise
 from experiments.rules.peers import PEERS
 from experiments.rules.tables import report
-from logifold.errors import LogifoldError
+from logifold import LogifoldError
 from logifold.pools import read_pool
 
 PROMISES = (0.95, 0.99)

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from experiments.rules.peers import Outcome, Peer
-from logifold.voting.evidence import Evidence
+from logifold import Evidence
 from logifold.voting.outputs import Logits
 
 

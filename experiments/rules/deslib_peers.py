@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from experiments.rules.peers import Outcome, Peer
+from logifold import Evidence
 from logifold.voting.baselines import class_probabilities
-from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits
 
 REQUIREMENTS = ("deslib==0.3.7", "scikit-learn<1.7")

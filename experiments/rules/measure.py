@@ -11,13 +11,11 @@ from torch import Tensor
 
 from experiments.rules.cache import cached, fingerprint
 from experiments.rules.peers import Peer
+from logifold import Evidence, Glued, Vote
 from logifold.pools import Pool
 from logifold.voting import scores
-from logifold.voting.evidence import Evidence
-from logifold.voting.glued.rule import Glued
 from logifold.voting.outputs import Logits
 from logifold.voting.rules import make_rule
-from logifold.voting.vote import Vote
 
 Record = dict[str, Any]
 

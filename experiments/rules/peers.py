@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logifold.voting.baselines import average, class_probabilities
-from logifold.voting.evidence import Evidence
+from logifold import Evidence
+from logifold.evolution import average
+from logifold.voting.baselines import class_probabilities
 from logifold.voting.outputs import Logits
 from logifold.voting.ranking import rank
 

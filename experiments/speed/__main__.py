@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from experiments.speed.timing import machine
-from logifold.errors import LogifoldError
+from logifold import LogifoldError
 
 BENCHMARKS = (
     "compression",

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.nn import functional
 
 from experiments.speed.timing import Record, ratio, spread
+from logifold import Chart
 from logifold.cli.building import run_config
 from logifold.cli.config import RunSettings
 from logifold.cli.profiles import read_run
@@ -20,7 +21,6 @@ from logifold.data.augment import augment
 from logifold.data.images import ImageData
 from logifold.data.load import load_data
 from logifold.models import build_network
-from logifold.training.chart import Chart
 from logifold.training.recipe import configure
 
 CONFIG = str(Path(__file__).with_suffix(".yaml"))

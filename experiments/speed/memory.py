@@ -13,10 +13,10 @@ import torch
 
 from experiments.speed.synthetic import Charts
 from experiments.speed.timing import Record
+from logifold import Society
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings
 from logifold.models import build_network
-from logifold.society.society import Society
 
 #: Charts, classes, validation rows and test rows.
 POOLS = {"charts": (200, 10, 10_000, 10_000), "classes": (50, 1000, 5000, 50_000)}

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from logifold.voting.evidence import Evidence, mark_calibration
+from logifold import Evidence
+from logifold.voting.evidence import mark_calibration
 from logifold.voting.targets import Atlas
 
 

@@ -12,17 +12,8 @@ from logifold import LogifoldError, LogifoldModule, Society
 from logifold.cli import main
 from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
-from tests.deploy.helpers import CLASSES, images, society_with_networks
-
-INPUTS, LABELS = images(300, 1)
-#: Run from inside an export, with some packages made impossible to import.
-SCRIPT = """
-import sys
-sys.modules.update(dict.fromkeys(sys.argv[2:]))
-import numpy as np
-from runner import Committee
-np.savez("answers.npz", **Committee()(np.load(sys.argv[1])))
-"""
+from tests.deploy.apart import INPUTS, LABELS, run_apart
+from tests.deploy.helpers import CLASSES, society_with_networks
 
 
 @pytest.fixture(scope="module")
@@ -37,12 +28,6 @@ def assert_same(answers, vote):
     assert answers["accepted"].tolist() == vote.accepted.tolist()
     assert np.allclose(answers["probabilities"], vote.probabilities, atol=1e-4)
     assert np.allclose(answers["confidence"], vote.confidence, atol=1e-4)
-
-
-def run_apart(python, folder, *blocked):
-    np.save(folder / "inputs.npy", INPUTS.numpy())
-    subprocess.run([python, "-E", "-c", SCRIPT, "inputs.npy", *blocked], cwd=folder, check=True, timeout=300)
-    return np.load(folder / "answers.npz")
 
 
 def test_the_export_gives_the_committees_answers_without_lightning(society, tmp_path):

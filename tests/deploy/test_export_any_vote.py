@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from logifold import Glued, LogifoldError, LogifoldModule, Society
 from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
+from tests.deploy.apart import run_apart
 from tests.deploy.helpers import images, society_with_networks
-from tests.deploy.test_export import run_apart
 from tests.voting.toy_rule import Champion
 
 INPUTS, _ = images(300, 1)

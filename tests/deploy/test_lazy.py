@@ -25,7 +25,7 @@ from tests.deploy.helpers import (
     society_with_networks,
 )
 from tests.helpers import trainer
-from tests.voting.test_refined import random_pool
+from tests.voting.refined_helpers import random_pool
 
 INPUTS, LABELS = images(500, 1)
 VAL = DataLoader(TensorDataset(*images(100, 0)), 100)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from logifold import Evidence, LogifoldError, Refined
+from logifold import LogifoldError, Refined
 from logifold.cli import main
 from logifold.voting.baselines import baseline_predictions
 from logifold.voting.domains import LEVELS, FuzzyDomain
@@ -16,6 +16,7 @@ from logifold.voting.outputs import to_logits
 from logifold.voting.ranking import rank
 from logifold.voting.refined.tree import target_tree
 from logifold.voting.targets import Atlas
+from tests.voting.refined_helpers import evidence, random_pool
 
 THIN = ((0,), (1,), (2,))
 
@@ -26,12 +27,6 @@ def says(targets, certainty, width=3):
     probabilities = ((1 - certainty) / (width - 1))[:, None].repeat(1, width)
     probabilities[range(len(targets)), targets] = certainty
     return to_logits(probabilities, "probs", width, "test")
-
-
-def evidence(charts, labels, n_classes=3):
-    atlas = Atlas(tuple(range(n_classes)), {name: targets for name, (targets, _) in charts.items()})
-    logits = {name: logits for name, (_, logits) in charts.items()}
-    return Evidence(atlas, logits, torch.tensor(labels), torch.zeros(len(labels), dtype=torch.bool))
 
 
 def test_levels_are_the_papers():
@@ -162,19 +157,6 @@ def test_baselines_align_by_class():
         "complete_average": [0, 1, 2],
         "majority": [0, 1, 0],
     }
-
-
-def random_pool(seed, rows=120):
-    generator = np.random.default_rng(seed)
-    labels, charts = generator.integers(5, size=rows), {}
-    for number in range(generator.choice([4, 9, 70])):
-        known = generator.permutation(5)[: 5 if number == 0 or number > 12 else generator.integers(2, 6)]
-        parts = np.array_split(known, generator.integers(2, len(known) + 1))
-        right = np.array([np.isin(labels, part) for part in parts]).T
-        # Whole numbers, so that ties are common.
-        logits = np.round(generator.normal(size=right.shape) * 2 + right * generator.uniform(0, 5))
-        charts[f"chart{number}"] = tuple(tuple(sorted(map(int, p))) for p in parts), torch.tensor(logits)
-    return evidence(charts, labels.tolist(), 5)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -19,11 +19,11 @@ from logifold import LogifoldError, LogifoldModule, Society
 from logifold.cli import main
 from logifold.society.admission.joining import Answers, enrol
 from logifold.society.member import Member
-from tests.helpers import CLASSES, ROOT, blobs, loader, network
+from tests.helpers import CLASSES, blobs, loader, network
 from tests.society.harvesting import harvest
+from tests.society.storage.helpers import FIXTURE, flip_a_bit
 
 INPUTS, LABELS = blobs(120, 1).tensors
-FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
 
 
 @pytest.fixture
@@ -36,12 +36,6 @@ def society(tmp_path):
 
 BUILD = {f"net{seed}": network for seed in range(3)}
 pytestmark = pytest.mark.filterwarnings("ignore:.*chance")
-
-
-def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
-    data[-5] ^= 1
-    path.write_bytes(data)
 
 
 @pytest.mark.parametrize("part", ["record", "outputs", "weights"])

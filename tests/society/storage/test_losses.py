@@ -18,7 +18,7 @@ from logifold.society.inference.loading import Networks
 from logifold.society.storage import store as store_module
 from logifold.society.storage.tensors import TensorStore
 from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
-from tests.society.storage.test_durability import FIXTURE, flip_a_bit
+from tests.society.storage.helpers import FIXTURE, flip_a_bit
 
 INPUTS, LABELS = blobs(120, 1).tensors
 pytestmark = pytest.mark.filterwarnings("ignore:.*chance", "ignore:.*exists and is not empty")
