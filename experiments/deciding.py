@@ -14,9 +14,8 @@ from torch import Tensor
 
 from experiments.recording import print_table, record
 from logifold import Evidence, Glued
-from logifold.evolution import average
 from logifold.pools import Pool, read_pool
-from logifold.voting.baselines import class_probabilities
+from logifold.voting.baselines import average, class_probabilities
 from logifold.voting.certificate import certify_classes
 from logifold.voting.metrics import score
 from logifold.voting.outputs import take_rows

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from logifold import Evidence
-from logifold.evolution import average
-from logifold.voting.baselines import class_probabilities
+from logifold.voting.baselines import average, class_probabilities
 from logifold.voting.outputs import Logits
 from logifold.voting.ranking import rank
 

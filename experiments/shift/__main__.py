@@ -18,7 +18,7 @@ from experiments.recording import print_table, record
 from experiments.shift import withholding
 from experiments.shift.societies import outputs_of
 from logifold import Evidence, Glued
-from logifold.evolution import average
+from logifold.voting.baselines import average
 from logifold.voting.estimate import estimate_accuracy
 from logifold.voting.monitor import Monitor
 from logifold.voting.outputs import take_rows
