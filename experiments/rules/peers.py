@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logifold import Evidence
 from logifold.voting.baselines import average, class_probabilities
-from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import Logits
 from logifold.voting.ranking import rank
 
