@@ -5,6 +5,8 @@ from .training.chart import Chart as Chart
 from .training.folds import Folds as Folds
 from .training.harvest import Harvest as Harvest
 from .training.module import LogifoldModule as LogifoldModule
+from .voting.certified import CertifiedRule as CertifiedRule
+from .voting.decider import Opinion as Opinion
 from .voting.evidence import Evidence as Evidence
 from .voting.glued import Glued as Glued
 from .voting.refined import Refined as Refined

@@ -116,7 +116,7 @@ class CertifiedRule(Rule):
         labels = evidence.labels.cpu()
         calibration = evidence.calibration.cpu()
         tested = calibration & evidence.independent().cpu()
-        truth = opinion.probabilities.cpu().gather(1, labels[:, None])[:, 0]
+        truth = opinion.probabilities.cpu().float().gather(1, labels[:, None])[:, 0]
         if self.goal.strangers and opinion.strangeness is not None:
             # Labels play no part in it, so the rows that pass are still a fair sample of those that will.
             strangeness = opinion.strangeness.cpu()

@@ -71,7 +71,8 @@ class Decider:
         return cls(atlas, **fields)
 
     def __call__(self, opinion: Opinion) -> Vote:
-        probabilities, confidence, prediction = self._answer(opinion.probabilities)
+        given = opinion.probabilities.float()
+        probabilities, confidence, prediction = self._answer(given)
         accepted = self._accepts(confidence, prediction, opinion.strangeness)
         vote = Vote(
             prediction,
@@ -84,7 +85,7 @@ class Decider:
             prior=self._prior and dict(self._prior),
         )
         if self._thick is not None:
-            vote.class_set = self._sets(opinion.probabilities, prediction, accepted)
+            vote.class_set = self._sets(given, prediction, accepted)
             vote.safe_target = safe_targets(vote.class_set, self._thick.to(prediction.device))
         return vote
 

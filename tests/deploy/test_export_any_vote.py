@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
 from tests.deploy.apart import run_apart
 from tests.deploy.helpers import images, society_with_networks
+from tests.helpers import ROOT
 from tests.voting.toy_rule import Champion
 
 
@@ -42,8 +44,8 @@ KINDS = {
     ),
     "refined by history": (None, "refined", None),
     "refined at a level": (None, "refined", 0.9),
-    "by order": (["general", "left"], "order", 0.7),
-    "a subclass": (["general", "filter"], Sharpened(), 0.8),
+    "by order": (["general", "left"], "order", 0.93),
+    "a subclass": (["general", "filter"], Sharpened(), 0.9),
     "a subclass that changes `vote`": (["general"], Sceptic(), 0.8),
     "a rule of one's own": (None, Champion(), None),
     "cascade": ("fast", Glued(**GOAL), 0.95),
@@ -73,6 +75,31 @@ def test_each_kind_gives_the_societys_answers(society, tmp_path, kind):
     assert accuracy is None or 0 < vote.accepted.sum() < 300
     assert_same(runner(INPUTS), vote)
     assert_same(runner(INPUTS[:0]), vote[:0])
+
+
+@pytest.mark.parametrize("format", ["torch", pytest.param("onnx", marks=pytest.mark.long)])
+@pytest.mark.parametrize(("name", "accuracy"), [("First", None), ("Mean", 0.9)])
+def test_the_manuals_own_rules_are_exported(society, tmp_path, monkeypatch, name, accuracy, format):
+    pytest.importorskip("onnxscript" if format == "onnx" else "torch")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("logifold.voting.rule.RULES", {})
+    section = (ROOT / "docs/architecture.md").read_text("utf-8").partition("## Adding a rule")[2]
+    defined = {"__name__": "manual"}
+    for block in re.findall(r"```python\n(.*?)```", section.partition("\n## ")[0], re.DOTALL):
+        exec(block, defined)
+    rule = defined[name]()
+    folder = export(society, INPUTS, "out", ["general"], format=format, rule=rule, accuracy=accuracy)
+    assert_same(Committee(folder)(INPUTS), LogifoldModule(society, rule, accuracy, ["general"])(INPUTS))
+
+
+def test_members_on_one_body_cost_one_pass_of_it(society, tmp_path):
+    runner = Committee(export(society, INPUTS, tmp_path, ["left", "right"]))
+    (body,) = (file for file in runner._graphs if file.startswith("network"))
+    run = runner._graphs[body]
+    rows = []
+    runner._graphs[body] = lambda arrays: rows.append(len(arrays[0])) or run(arrays)
+    runner(INPUTS)
+    assert rows == [128, 128, 44]
 
 
 @pytest.mark.long

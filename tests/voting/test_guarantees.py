@@ -11,6 +11,7 @@ from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import Glued
 from logifold.voting.targets import Atlas
 from tests.voting.glued_helpers import MIXED, simulate, split
+from tests.voting.made_pools import manifest_of, with_real_pools
 
 DRAWS = 200
 #: A method that fails exactly 5% of the time passes this about 99 times in 100.
@@ -47,10 +48,11 @@ def test_the_promise_holds_whatever_the_confidences_are_worth(chance_right, leas
 
 
 @pytest.mark.parametrize(
-    ("name", "wanted", "least_coverage"), [("union_all", 0.99, 0.68), ("epochs", 0.953, 0.6)]
+    ("name", "wanted", "least_coverage"),
+    with_real_pools(("made", 0.95, 0.45), ("union_all", 0.99, 0.68), ("epochs", 0.953, 0.6)),
 )
-def test_the_promise_holds_on_real_pools(shared, name, wanted, least_coverage):
-    pool = read_pool(shared / "pools" / f"{name}.yaml")
+def test_the_promise_holds_on_pools(tmp_path, name, wanted, least_coverage):
+    pool = read_pool(manifest_of(name, tmp_path))
     rule = Glued().fit(pool.evidence, wanted)
     vote, reference = rule.vote(pool.test), rule.vote(pool.evidence.for_choosing().logits).confidence
     accuracy, coverage = resample(
@@ -147,9 +149,10 @@ def test_the_whole_rule_keeps_both_promises_over_resampled_calibration_rows():
     assert all_covered.mean() >= 0.898 and 0 < unsafe.mean() <= 0.1
 
 
-@pytest.mark.parametrize("name", ["union_all", "epochs"])
-def test_conformal_sets_cover_on_real_pools(shared, name):
-    pool, generator = read_pool(shared / "pools" / f"{name}.yaml"), torch.Generator().manual_seed(0)
+@pytest.mark.parametrize("name", with_real_pools("made", "union_all", "epochs"))
+def test_conformal_sets_cover_on_pools(tmp_path, name):
+    pool = read_pool(manifest_of(name, tmp_path))
+    generator = torch.Generator().manual_seed(0)
     vote = Glued().fit(pool.evidence, 0.95).vote(pool.test)
     truth = vote.probabilities.gather(1, pool.test_labels[:, None])[~vote.accepted, 0]
     draws = truth[torch.randint(len(truth), (DRAWS, 500), generator=generator)]

@@ -1,21 +1,24 @@
-"""The refined vote on cases worked out by hand, and against the oracle on real and random pools."""
+"""The refined vote on cases worked out by hand, and against a plain reference."""
 
 import csv
-import importlib.util
 import json
 
 import numpy as np
 import pytest
 import torch
+from scipy.special import softmax
 
 from logifold import LogifoldError, Refined
 from logifold.cli import main
+from logifold.pools import read_pool
 from logifold.voting.baselines import baseline_predictions
 from logifold.voting.domains import LEVELS, FuzzyDomain
 from logifold.voting.outputs import to_logits
 from logifold.voting.ranking import rank
 from logifold.voting.refined.tree import target_tree
 from logifold.voting.targets import Atlas
+from tests.voting import plain_refined
+from tests.voting.made_pools import manifest_of, with_real_pools
 from tests.voting.refined_helpers import evidence, random_pool
 
 THIN = ((0,), (1,), (2,))
@@ -172,22 +175,30 @@ def test_the_order_of_charts_changes_nothing_and_reasons_add_up(seed):
         assert set(vote.probabilities[row].nonzero().flatten().tolist()) <= named
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_pools_agree_with_the_oracle(shared, seed):
-    from scipy.special import softmax
+def plain_walk(known, logits):
+    """The plain reference's predictions and certainty on some logits, each (rows, steps, levels)."""
 
-    spec = importlib.util.spec_from_file_location("oracle", shared / "reference" / "oracle.py")
-    spec.loader.exec_module(oracle := importlib.util.module_from_spec(spec))
+    def probabilities(values):
+        return softmax(values.double().numpy(), 1)
+
+    charts = [
+        plain_refined.Chart(name, targets, probabilities(known.logits[name]), known.labels.numpy())
+        for name, targets in known.atlas.charts.items()
+    ]
+    new = {name: probabilities(values) for name, values in logits.items()}
+    return plain_refined.refined_vote(charts, new, len(known.atlas.classes))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_pools_agree_with_the_plain_reference(seed):
     pool = random_pool(seed)
-    probs = {name: softmax(logits.numpy(), 1) for name, logits in pool.logits.items()}
-    charts = [oracle.Chart(n, t, probs[n], pool.labels.numpy()) for n, t in pool.atlas.charts.items()]
-    predictions, certain = oracle.refined_vote(charts, probs, 5)
-    history = oracle.history(predictions, certain, pool.labels.numpy())
+    predictions, certain = plain_walk(pool, pool.logits)
+    history = plain_refined.history(predictions, certain, pool.labels.numpy())
     rule = Refined().fit(pool)
     assert np.array_equal(rule.history, history)
     assert np.array_equal(rule.by_level(pool.logits).prediction, predictions[:, -1])
     assert np.array_equal(
-        rule.vote(pool.logits).prediction, oracle.by_history(predictions, certain, history)[0]
+        rule.vote(pool.logits).prediction, plain_refined.by_history(predictions, certain, history)[0]
     )
     for level in (0, 3):
         vote = Refined().fit(pool, float(LEVELS[level])).vote(pool.logits)
@@ -207,15 +218,31 @@ SLOW = [
 ]
 
 
-@pytest.mark.parametrize("pool", ["specialists", *(pytest.param(p, marks=pytest.mark.long) for p in SLOW)])
-def test_the_command_gives_the_oracles_answers_on_real_pools(shared, tmp_path, pool):
-    assert main(["vote", str(shared / "pools" / f"{pool}.yaml"), "rule=refined", f"out={tmp_path}"]) == 0
-    expected = np.load(shared / "pools" / "expected" / f"{pool}.npz")
-    report = json.loads((tmp_path / "report.json").read_text())
-    with (tmp_path / "predictions.csv").open() as file:
-        said = [report["classes"].index(row["prediction"]) for row in csv.DictReader(file)]
-    assert np.array_equal(said, expected["by_history"])
-    assert np.allclose(report["history"], expected["history"], rtol=0, atol=1e-12)
-    figures = json.loads((shared / "pools" / "figures.json").read_text())[pool]
-    for method in ("refined", "best_chart", "average"):
-        assert 100 * report["accuracy"][method] == pytest.approx(figures[method], abs=0.011)
+def expected_answers(name, manifest):
+    """The plain reference's history and test answers. For a real pool they lie beside it."""
+    if name != "made":
+        recorded = np.load(manifest.parent / "expected" / f"{name}.npz")
+        return recorded["history"], recorded["by_history"]
+    pool = read_pool(manifest)
+    known = pool.evidence
+    history = plain_refined.history(*plain_walk(known, known.logits), known.labels.numpy())
+    return history, plain_refined.by_history(*plain_walk(known, pool.test), history)[0]
+
+
+@pytest.mark.parametrize(
+    "name", with_real_pools("made", "specialists", *(pytest.param(p, marks=pytest.mark.long) for p in SLOW))
+)
+def test_the_command_gives_the_plain_references_answers(tmp_path, name):
+    manifest = manifest_of(name, tmp_path, n_val=400, n_test=400)
+    assert main(["vote", str(manifest), "rule=refined", f"out={tmp_path / 'out'}"]) == 0
+    history, answers = expected_answers(name, manifest)
+    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    classes = list(map(str, report["classes"]))
+    with (tmp_path / "out" / "predictions.csv").open() as file:
+        said = [classes.index(row["prediction"]) for row in csv.DictReader(file)]
+    assert np.array_equal(said, answers)
+    assert np.allclose(report["history"], history, rtol=0, atol=1e-12)
+    if name != "made":
+        figures = json.loads((manifest.parent / "figures.json").read_text())[name]
+        for method in ("refined", "best_chart", "average"):
+            assert 100 * report["accuracy"][method] == pytest.approx(figures[method], abs=0.011)

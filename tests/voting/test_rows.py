@@ -20,7 +20,9 @@ from logifold.voting.baselines import average
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.outputs import to_logits
 from logifold.voting.row_checks import warn_if_chance, warn_of_rows
+from tests.conftest import SHARED
 from tests.voting.glued_helpers import MIXED, simulate, split, with_chart
+from tests.voting.made_pools import manifest_of, with_real_pools
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:An accuracy of")
 
@@ -170,11 +172,13 @@ def test_a_promise_made_in_silence_is_false_no_more_often_than_its_confidence_al
 
 
 @pytest.mark.long
-def test_the_real_pools_raise_nothing(shared):
+@pytest.mark.parametrize(
+    "name", with_real_pools("made", *sorted(p.stem for p in SHARED.glob("pools/*.yaml")))
+)
+def test_sound_pools_raise_nothing(tmp_path, name):
     from logifold.report.evaluation import Evaluation
     from logifold.report.methods import Methods
 
-    for path in (shared / "pools").glob("*.yaml"):
-        pool = read_pool(path)
-        methods = Methods(pool.evidence, Glued().fit(pool.evidence, 0.95))
-        assert not Evaluation.of(methods, pool.test, pool.test_labels).alarms(), path
+    pool = read_pool(manifest_of(name, tmp_path))
+    methods = Methods(pool.evidence, Glued().fit(pool.evidence, 0.95))
+    assert not Evaluation.of(methods, pool.test, pool.test_labels).alarms()

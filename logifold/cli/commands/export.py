@@ -1,6 +1,6 @@
 """Write a vote as a folder that runs without Lightning or logifold.
 
-The folder holds a graph for each network, committee.json, and runner.py, which routes the inputs."""
+The folder holds graphs of the networks and the vote, committee.json, and runner.py, which runs them."""
 
 from dataclasses import dataclass
 
