@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from importlib.metadata import version
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from logifold import Glued, LogifoldError, LogifoldModule, Society
 from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
+from logifold.voting.rule import RULES
 from tests.deploy.apart import run_apart
 from tests.deploy.helpers import images, society_with_networks
 from tests.helpers import ROOT
@@ -82,11 +84,11 @@ def test_each_kind_gives_the_societys_answers(society, tmp_path, kind):
 def test_the_manuals_own_rules_are_exported(society, tmp_path, monkeypatch, name, accuracy, format):
     pytest.importorskip("onnxscript" if format == "onnx" else "torch")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("logifold.voting.rule.RULES", {})
     section = (ROOT / "docs/architecture.md").read_text("utf-8").partition("## Adding a rule")[2]
     defined = {"__name__": "manual"}
-    for block in re.findall(r"```python\n(.*?)```", section.partition("\n## ")[0], re.DOTALL):
-        exec(block, defined)
+    with mock.patch.dict(RULES):
+        for block in re.findall(r"```python\n(.*?)```", section.partition("\n## ")[0], re.DOTALL):
+            exec(block, defined)
     rule = defined[name]()
     folder = export(society, INPUTS, "out", ["general"], format=format, rule=rule, accuracy=accuracy)
     assert_same(Committee(folder)(INPUTS), LogifoldModule(society, rule, accuracy, ["general"])(INPUTS))
