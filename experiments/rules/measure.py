@@ -60,7 +60,7 @@ def compare(
             "lead_high": 100 * high,
             "log_loss": scores.log_loss(vote.probabilities, labels),
             "calibration_error": scores.calibration_error(vote.confidence, correct),
-            "risk_coverage_area": scores.risk_coverage_area(vote.confidence, correct),
+            "risk_coverage_area": float(scores.risk_coverage(vote.confidence, correct)[1].mean()),
             "fit_seconds": seconds,
         }
 

@@ -56,7 +56,10 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         targets: Mapping[str, Any] | None = None,
         cv: Any = None,
     ) -> None:
-        self.estimators, self.rule, self.accuracy, self.targets = estimators, rule, accuracy, targets
+        self.estimators = estimators
+        self.rule = rule
+        self.accuracy = accuracy
+        self.targets = targets
         self.cv = cv
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
@@ -68,7 +71,9 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
             groups: Per row, its patient, site or the like. A group stays in one fold, and the promise goes
                 by group.
         """
-        rule, accuracy, estimators = make_rule(self.rule), check_accuracy(self.accuracy), self._named()
+        rule = make_rule(self.rule)
+        accuracy = check_accuracy(self.accuracy)
+        estimators = self._named()
         X, y = validate_data(self, X, y, skip_check_array=True)
         y = column_or_1d(y, warn=True)
         assert_all_finite(y, input_name="y")
@@ -79,14 +84,17 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         everything = everything.in_folds(self.cv) if fresh and self.cv is not None else everything
         rows = everything.distinct()
         rows = rows.in_folds(None) if fresh and self.cv is None else rows
-        outputs, targets = {}, {}
+        outputs = {}
+        targets = {}
         for name, estimator in estimators.items():
             if name in fresh:
                 estimators[name] = everything.train(estimator, name)
-            own = (self.targets or {}).get(name, estimator_labels(estimators[name], f"Chart {name!r}"))
-            targets[name] = [list(target) if np.ndim(target) else [target] for target in own]
+            declared = (self.targets or {}).get(name, estimator_labels(estimators[name], f"Chart {name!r}"))
+            targets[name] = [list(target) if np.ndim(target) else [target] for target in declared]
             outputs[name] = (
-                rows.out_of_fold(estimator, name, own) if name in fresh else estimator.predict_proba(rows.X)
+                rows.out_of_fold(estimator, name, declared)
+                if name in fresh
+                else estimator.predict_proba(rows.X)
             )
 
         targets = _as_encoded(rows.y, targets, fresh)
@@ -95,10 +103,11 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         text = {label: str(label) for label in classes.tolist()}
         names = check_classes(text.values())
         charts = {
-            name: resolve_targets(names, [[text[label] for label in target] for target in own], name)
-            for name, own in targets.items()
+            name: resolve_targets(names, [[text[label] for label in target] for target in declared], name)
+            for name, declared in targets.items()
         }
-        atlas, positions = Atlas(names, charts), torch.from_numpy(np.searchsorted(classes, rows.y))
+        atlas = Atlas(names, charts)
+        positions = torch.from_numpy(np.searchsorted(classes, rows.y))
         logits = _logits(atlas, outputs)
         for name, values in logits.items():
             require_home_rows(name, charts[name], positions, len(names))
@@ -111,7 +120,8 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         warn_of_rows(evidence)
         self.rule_ = rule.fit(evidence, accuracy)
         self._reference = Reference(rule, evidence) if withholds(rule) else None
-        self.classes_, self.estimators_ = classes, estimators
+        self.classes_ = classes
+        self.estimators_ = estimators
         return self
 
     def vote(self, X: Any) -> Vote:
@@ -144,8 +154,8 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         """With ``deep``, also each estimator under its name, and its parameters as ``name__parameter``."""
         params = super().get_params(deep=False)
         for name, estimator in self._addressable().items() if deep else ():
-            own = estimator.get_params() if hasattr(estimator, "get_params") else {}
-            params |= {name: estimator} | {f"{name}__{key}": value for key, value in own.items()}
+            inner = estimator.get_params() if hasattr(estimator, "get_params") else {}
+            params |= {name: estimator} | {f"{name}__{key}": value for key, value in inner.items()}
         return params
 
     def set_params(self, **params: Any) -> Self:
@@ -153,10 +163,10 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         before = self._addressable()
         self.estimators = params.pop("estimators", self.estimators)
         if named := self._addressable():
-            changed = {name: _kept(before.get(name), params.pop(name, own)) for name, own in named.items()}
-            if any(changed[name] is not own for name, own in named.items()):
+            changed = {name: _kept(before.get(name), params.pop(name, each)) for name, each in named.items()}
+            if any(changed[name] is not each for name, each in named.items()):
                 pairs = self.estimators.items() if isinstance(self.estimators, Mapping) else self.estimators
-                self.estimators = [(name, changed.get(name, own)) for name, own in pairs]
+                self.estimators = [(name, changed.get(name, each)) for name, each in pairs]
             if fixed := [
                 key for key in params if "__" in key and _is_fitted(changed.get(key.split("__")[0]))
             ]:
@@ -170,8 +180,8 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
             named = dict(self.estimators)
         except (TypeError, ValueError):
             return {}
-        own = super().get_params(deep=False)
-        return {name: each for name, each in named.items() if isinstance(name, str) and name not in own}
+        reserved = super().get_params(deep=False)
+        return {name: each for name, each in named.items() if isinstance(name, str) and name not in reserved}
 
     def _named(self) -> dict[str, Any]:
         pairs = list(self.estimators.items()) if isinstance(self.estimators, Mapping) else self.estimators
@@ -192,12 +202,14 @@ class LogifoldClassifier(ClassifierMixin, BaseEstimator):
         """Searches and cross-validation clone, which would otherwise throw the estimators' fits away."""
         params = {key: copy(value) for key, value in self.get_params(deep=False).items()}
         fresh = {
-            name: clone(own, safe=False) for name, own in self._addressable().items() if not _is_fitted(own)
+            name: clone(each, safe=False)
+            for name, each in self._addressable().items()
+            if not _is_fitted(each)
         }
         if fresh and isinstance(self.estimators, Mapping):
             params["estimators"] = {**self.estimators, **fresh}
         elif fresh:
-            params["estimators"] = [(name, fresh.get(name, own)) for name, own in self.estimators]
+            params["estimators"] = [(name, fresh.get(name, each)) for name, each in self.estimators]
         return type(self)(**params)
 
     def __sklearn_tags__(self) -> Tags:
@@ -250,8 +262,8 @@ def _as_encoded(
     y: np.ndarray, targets: dict[str, list[list[Any]]], fresh: list[str]
 ) -> dict[str, list[list[Any]]]:
     """The fitted estimators' classes as positions, if the labels are. `cross_val_predict` encodes them so."""
-    fitted = {name: own for name, own in targets.items() if name not in fresh}
-    known = {label for own in fitted.values() for target in own for label in target}
+    fitted = {name: each for name, each in targets.items() if name not in fresh}
+    known = {label for each in fitted.values() for target in each for label in target}
     given = set(np.unique(y).tolist())
     if (
         y.dtype.kind not in "iu"
@@ -265,14 +277,14 @@ def _as_encoded(
         return targets
     place = {label: position for position, label in enumerate(sorted(known))}
     return targets | {
-        name: [[place[label] for label in target] for target in own] for name, own in fitted.items()
+        name: [[place[label] for label in target] for target in each] for name, each in fitted.items()
     }
 
 
 def _all_classes(y: np.ndarray, targets: Mapping[str, list[list[Any]]]) -> np.ndarray:
     classes = np.unique(y)
-    for name, own in targets.items():
-        labels = [label for target in own for label in target]
+    for name, each in targets.items():
+        labels = [label for target in each for label in target]
         if any(isinstance(label, str) != isinstance(classes[0], str) for label in labels):
             raise LogifoldError(
                 f"Chart {name!r} has the classes {listing(labels)}, but the labels are like "

@@ -73,7 +73,8 @@ class BatchVote:
         return Vote, tuple(vars(vote[torch.arange(len(vote))]).values())
 
     def _settle(self, vote: Vote) -> None:
-        self._vote, self._flush = vote, None
+        self._vote = vote
+        self._flush = None
 
     def __getattr__(self, name: str) -> Any:
         # Lightning probes for `to`, and must not force the vote by doing so.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -20,6 +20,10 @@ STARTS = ((0.25, 0.15), (0.5, 0.15), (1.0, 0.7))
 OFFERS = (0.9999, 0.9995, 0.999, 0.998, 0.995, 0.99, 0.98, 0.97, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5)
 #: How often the labels of new rows may seem to disprove a promise that is just true.
 FALSE_DISPROOF = 0.01
+
+ClassEntry = TypedDict(
+    "ClassEntry", {"class": ClassName, "threshold": float | None, "rows": int, "rows_needed": int | None}
+)
 
 
 def check_level(level: float, name: str) -> float:
@@ -57,7 +61,7 @@ class Promise:
     offer_coverage: float | None = None
     rows_needed: int | None = None
     withheld: str | None = None
-    classes: list[dict[str, Any]] | None = None
+    classes: list[ClassEntry] | None = None
     caveat: str = ""
 
     @property
@@ -68,7 +72,7 @@ class Promise:
     @property
     def thresholds(self) -> list[float]:
         """One for each class, or one for all. No confidence reaches 2."""
-        given = [own["threshold"] for own in self.classes] if self.classes else [self.threshold]
+        given = [entry["threshold"] for entry in self.classes] if self.classes else [self.threshold]
         return [2.0 if threshold is None else threshold for threshold in given]
 
     def accepts(self, confidences: Tensor, answers: Tensor | None = None) -> Tensor:
@@ -80,7 +84,9 @@ class Promise:
     @property
     def message(self) -> str:
         """The promise in plain words, or what can be promised instead."""
-        wanted, sure, rows = _percent(self.accuracy), _percent(self.confidence), f"{self.calibration_rows:,}"
+        wanted = _percent(self.accuracy)
+        sure = _percent(self.confidence)
+        rows = f"{self.calibration_rows:,}"
         if self.certified:
             scope = "accepted answers of each class" if self.classes else "accepted answers"
             return (
@@ -107,11 +113,17 @@ class Promise:
         return message + f"It would take roughly {self.rows_needed:,} calibration rows or more."
 
     def _never_accepted(self) -> str:
-        def reason(own: dict[str, Any]) -> str:
-            needed = own["rows_needed"]
-            return f"has {own['rows']:,} such answers and needs about {needed:,}" if needed else "falls short"
+        def reason(entry: ClassEntry) -> str:
+            needed = entry["rows_needed"]
+            return (
+                f"has {entry['rows']:,} such answers and needs about {needed:,}" if needed else "falls short"
+            )
 
-        left = [f"{own['class']!r} {reason(own)}" for own in self.classes or () if own["threshold"] is None]
+        left = [
+            f"{entry['class']!r} {reason(entry)}"
+            for entry in self.classes or ()
+            if entry["threshold"] is None
+        ]
         more = f", and {len(left) - 8} more" * (len(left) > 8)
         return f" Never accepted: {', '.join(left[:8])}{more}." if left else ""
 
@@ -149,7 +161,8 @@ def certify(
     >>> certify(sure[:100], torch.ones(100, dtype=torch.bool), sure, 0.99).rows_needed
     299
     """
-    risk, n_rows = 1 - check_level(confidence, "confidence"), len(confidences)
+    risk = 1 - check_level(confidence, "confidence")
+    n_rows = len(confidences)
     tests = _Tests(confidences.detach().float().cpu(), correct.cpu(), reference.detach().float().cpu())
 
     def attempt(accuracy: float) -> Promise:
@@ -184,14 +197,25 @@ def certify_classes(
 
     All the tensors are (rows,). ``held`` masks the calibration rows, and ``reference`` the others.
     """
-    each, entries = 1 - (1 - confidence) / len(classes), []
+    class_confidence = 1 - (1 - confidence) / len(classes)
+    entries: list[ClassEntry] = []
     for position, name in enumerate(classes):
-        rows, others = held & (answers == position), reference & (answers == position)
-        own = certify(confidences[rows], labels[rows] == position, confidences[others], accuracy, each, ())
-        needs = {"rows": own.calibration_rows, "rows_needed": own.rows_needed}
-        entries.append({"class": name, "threshold": own.threshold, **needs})
-    lowest = min((own["threshold"] for own in entries if own["threshold"] is not None), default=None)
-    promise = Promise(accuracy, confidence, lowest, int(held.sum()), 0.0, classes=entries)  # type: ignore[arg-type]
+        rows = held & (answers == position)
+        others = reference & (answers == position)
+        correct = labels[rows] == position
+        found = certify(
+            confidences[rows], correct, confidences[others], accuracy, class_confidence, offers=()
+        )
+        entries.append(
+            {
+                "class": name,
+                "threshold": found.threshold,
+                "rows": found.calibration_rows,
+                "rows_needed": found.rows_needed,
+            }
+        )
+    lowest = min((entry["threshold"] for entry in entries if entry["threshold"] is not None), default=None)
+    promise = Promise(accuracy, confidence, lowest, int(held.sum()), 0.0, classes=entries)
     accepted = promise.accepts(confidences[held], answers[held])
     return replace(promise, coverage=int(accepted.sum()) / max(len(accepted), 1))
 
@@ -257,7 +281,8 @@ class _Tests:
             start = int((self.expected_size < size).sum())
             shares[start if start < last and self.expected_size[start] < self.n_rows else last] += share
         chances = bdtr(self.errors.long().numpy(), self.accepted.numpy(), 1 - accuracy)
-        held, passed = 0.0, None
+        held = 0.0
+        passed = None
         for place, (share, chance) in enumerate(zip(shares, chances, strict=True)):
             held += share * risk
             if held and chance <= held:

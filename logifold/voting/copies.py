@@ -49,33 +49,61 @@ def find_originals(charts: Iterable[tuple[Tensor, Targets]], labels: Tensor, n_c
     Equal outputs prove nothing, since a tree, a rounded file or a saturated network gives them to distinct
     rows. But distinct rows draw their labels afresh, and copies repeat even a label that the charts miss.
     """
-    from scipy.special import bdtrc
-
-    labels, rows = labels.cpu(), torch.arange(len(labels))
-    first, heard, raw = torch.zeros_like(rows), torch.zeros((), dtype=torch.float32), False
+    labels = labels.cpu()
+    rows = torch.arange(len(labels))
+    first = torch.zeros_like(rows)
+    probabilities = torch.zeros((), dtype=torch.float32)
+    has_network = False
     for logits, targets in charts:
+        first = first_alike(first, row_keys(logits))
         # On sound rows, the first chart with fine outputs settles it, and no other is read.
-        if not has_many_copies(first := first_alike(first, row_keys(logits))):
+        if not has_many_copies(first):
             return rows
         logits = logits.detach().cpu().float()
-        heard = heard + spread(logits.softmax(1), targets, n_classes)
-        # Trees come as probabilities, or with values that recur from one distinct row to the next.
-        distinct = logits[first.unique()[:100]]
-        fine = len(targets) > 2 and len(distinct.unique()) > 0.75 * distinct.numel()
-        raw |= fine and bool(logits.logsumexp(1).abs().median() > 0.1)
-    if not heard.ndim:
+        probabilities = probabilities + spread(logits.softmax(1), targets, n_classes)
+        has_network |= _come_from_network(logits, first)
+    if not probabilities.ndim:
         return rows
-    sizes = first.bincount(minlength=len(rows))
-    mixed = first[labels != labels[first]].bincount(minlength=len(rows)) > 0
-    n_mixed, n_distinct, n_repeated = int(mixed.sum()), int((sizes > 0).sum()), int((sizes > 1).sum())
-    n_missed = int(((sizes > 1) & ~mixed & (heard.argmax(1) != labels)).sum())
-    # Of the groups of distinct rows that hold an error, a third at most agree on their label.
-    errors_repeat = n_missed > 2 * n_classes and bdtrc(n_missed - 1, n_missed + n_mixed, 1 / 3) < FALSE_ALARM
-    # With too few errors to go by: chance would leave many rows single, and spare a network's logits.
-    all_repeat = n_repeated >= max(0.9 * n_distinct, FEWEST, 2 * n_classes)
-    if errors_repeat or (2 * n_mixed <= n_missed and (all_repeat or (raw and n_repeated > n_classes))):
-        return first_alike(first, labels)
-    return rows
+    is_wrong = probabilities.argmax(1) != labels
+    return (
+        first_alike(first, labels) if _are_copies(first, labels, is_wrong, n_classes, has_network) else rows
+    )
+
+
+def _come_from_network(logits: Tensor, first: Tensor) -> bool:
+    """Whether (rows, targets) logits are a network's raw ones, which distinct rows do not share by chance.
+
+    Trees come as probabilities, or with values that recur from one distinct row to the next.
+    """
+    distinct = logits[first.unique()[:100]]
+    are_varied = logits.shape[1] > 2 and len(distinct.unique()) > 0.75 * distinct.numel()
+    return are_varied and bool(logits.logsumexp(1).abs().median() > 0.1)
+
+
+def _are_copies(first: Tensor, labels: Tensor, is_wrong: Tensor, n_classes: int, has_network: bool) -> bool:
+    """Whether the sets of rows with equal outputs are copies. The tensors are (rows,)."""
+    from scipy.special import bdtrc
+
+    sizes = first.bincount(minlength=len(first))
+    is_repeated = sizes > 1
+    has_mixed_labels = first[labels != labels[first]].bincount(minlength=len(first)) > 0
+    n_sets = int((sizes > 0).sum())
+    n_repeated = int(is_repeated.sum())
+    n_mixed = int(has_mixed_labels.sum())
+    n_wrong_alike = int((is_repeated & ~has_mixed_labels & is_wrong).sum())
+
+    # Of the sets of distinct rows that hold an error, a third at most agree on their label.
+    chance = bdtrc(n_wrong_alike - 1, n_wrong_alike + n_mixed, 1 / 3)
+    if n_wrong_alike > 2 * n_classes and chance < FALSE_ALARM:
+        return True
+    # The errors prove nothing. The repeats alone may, unless the labels speak against copies.
+    if 2 * n_mixed > n_wrong_alike:
+        return False
+    # Rows that coincide by chance would leave many others single.
+    nearly_all_repeat = n_repeated >= max(0.9 * n_sets, FEWEST, 2 * n_classes)
+    # A saturated network can repeat one output for each class, and no more.
+    network_repeats = has_network and n_repeated > n_classes
+    return nearly_all_repeat or network_repeats
 
 
 def shared_rows(keys: Tensor, others: Tensor) -> int:
@@ -89,6 +117,7 @@ def shared_rows(keys: Tensor, others: Tensor) -> int:
     from scipy.special import bdtrc
 
     _, group, sizes = torch.cat([keys, others]).unique(return_inverse=True, return_counts=True)
-    own = group[: len(keys)].bincount(minlength=len(sizes))[sizes == 2]
-    split, chance = int((own == 1).sum()), 2 * len(keys) * len(others) / max(len(group), 1) ** 2
-    return split if split and bdtrc(split - 1, len(own), chance) < FALSE_ALARM else 0
+    in_first = group[: len(keys)].bincount(minlength=len(sizes))[sizes == 2]
+    split = int((in_first == 1).sum())
+    chance = 2 * len(keys) * len(others) / max(len(group), 1) ** 2
+    return split if split and bdtrc(split - 1, len(in_first), chance) < FALSE_ALARM else 0

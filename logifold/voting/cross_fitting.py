@@ -10,11 +10,15 @@ from logifold.voting.evidence import Evidence
 from logifold.voting.rule import Rule
 
 
+def draw_folds(units: Tensor, folds: int, seed: int) -> Tensor:
+    """Each row's fold, from the (rows,) numbers from 0 of the units that must stay whole."""
+    order = torch.randperm(int(units.max()) + 1, generator=torch.Generator().manual_seed(seed))
+    return (order % folds)[units]
+
+
 def held_out(evidence: Evidence, folds: int = 4, seed: int = 0) -> Iterator[Tensor]:
     """Each fold's (rows,) mask, on the CPU. Copies and groups stay in one fold."""
-    units = evidence.units()
-    order = torch.randperm(int(units.max()) + 1, generator=torch.Generator().manual_seed(seed))
-    fold = (order % folds)[units]
+    fold = draw_folds(evidence.units(), folds, seed)
     return (fold == number for number in fold.unique())
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 #: An estimate of the mix starts with this many rows for each class, shared out as in the validation set.
 PRIOR_ROWS = 5.0
-_ROUNDS, _SETTLED = 500, 0.1
+_ROUNDS = 500
+_SETTLED = 0.1
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,15 @@ class Decision:
 
         This is the EM of Saerens, Latinne and Decaestecker, held near the validation set's mix on few rows.
         """
-        mix, given = self.mix.cpu(), probabilities.cpu().float()
-        prior, start = mix, PRIOR_ROWS * len(mix) * mix
+        mix = self.mix.cpu()
+        given = probabilities.cpu().float()
+        prior = mix
+        start = PRIOR_ROWS * len(mix) * mix
         for _ in range(_ROUNDS):
             ratios = prior / mix
             rows = ratios * ((given @ ratios).reciprocal_() @ given) + start
-            before, prior = prior, rows / rows.sum()
+            before = prior
+            prior = rows / rows.sum()
             # A step this small moves far fewer rows than chance does.
             if float((prior - before).abs().sum()) * len(given) ** 0.5 < _SETTLED:
                 break

@@ -62,7 +62,8 @@ class FuzzyDomain:
         truth = owners(targets, n_classes).to(labels.device)[labels]
         inside = truth >= 0
         said, certainty = answers(logits[inside].to(labels.device))
-        truth, cutoffs = truth[inside], CUTOFFS.to(labels.device)
+        truth = truth[inside]
+        cutoffs = CUTOFFS.to(labels.device)
         highest = torch.bucketize(certainty, cutoffs + _ROUNDING) - 1
 
         def above(cutoff: Tensor, target: Tensor) -> Tensor:
@@ -71,7 +72,8 @@ class FuzzyDomain:
 
         predicted = above(highest, said)
         kept = 1 + int((predicted[1:].sum(1) > MIN_COVERAGE * len(labels)).sum())
-        predicted, labelled = predicted[:kept], above(highest, truth)[:kept]
+        predicted = predicted[:kept]
+        labelled = above(highest, truth)[:kept]
         right = above(highest[said == truth], said[said == truth])[:kept]
         size = predicted.sum(1)
         return cls(

@@ -42,12 +42,11 @@ def estimate_accuracy(reference: Reference, vote: Vote, shift: Shift) -> Estimat
     crowd into a few classes with undue confidence, so the probabilities are scaled back to the validation
     mix.
     """
-    known, rule = reference.vote, reference.rule
+    known = reference.vote
+    rule = reference.rule
     probabilities, before = (rule.plain_probabilities(each).cpu().float() for each in (vote, known))
-    decision, accuracy = (
-        Decision(mix_of(before)),
-        float((known.prediction == reference.labels).double().mean()),
-    )
+    decision = Decision(mix_of(before))
+    accuracy = float((known.prediction == reference.labels).double().mean())
     # A rule need not be calibrated, so only the change in its probabilities is believed.
     offset = accuracy - _expected(before, known)
     hopeful = estimate = _expected(probabilities, vote) + offset

@@ -80,8 +80,10 @@ class Evidence:
     def rows(self, mask: Tensor) -> "Evidence":
         """The evidence of the rows in a (rows,) mask."""
         kept = mask.nonzero().squeeze(1)
-        logits, groups = take_rows(self.logits, kept), None if self.groups is None else self.groups[kept]
-        labels, calibration = self.labels[kept], self.calibration[kept]
+        logits = take_rows(self.logits, kept)
+        groups = None if self.groups is None else self.groups[kept]
+        labels = self.labels[kept]
+        calibration = self.calibration[kept]
         weights = None if self.weights is None else self.weights[kept.cpu()]
         return replace(
             self, logits=logits, labels=labels, calibration=calibration, groups=groups, weights=weights

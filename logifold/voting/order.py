@@ -36,7 +36,8 @@ class Order(Rule):
         return [self.name, 1]
 
     def learn(self, evidence: Evidence) -> None:
-        labels, n_classes = evidence.labels, len(self.atlas.classes)
+        labels = evidence.labels
+        n_classes = len(self.atlas.classes)
         levels = (LEVELS if self.accuracy is None else LEVELS.new_tensor([self.accuracy])).to(labels.device)
         tables = []
         for name, targets in self.atlas.charts.items():

@@ -38,7 +38,8 @@ def require_home_rows(name: str, targets: Targets, labels: Tensor, n_classes: in
 
 def warn_of_rows(evidence: Evidence) -> None:
     """Warn of copies among the validation rows, and of classes that have hardly any."""
-    labels, classes = evidence.distinct().labels, evidence.atlas.classes
+    labels = evidence.distinct().labels
+    classes = evidence.atlas.classes
     if len(labels) < len(evidence.labels):
         warn_of_copies(len(labels), len(evidence.labels))
     counts = labels.bincount(minlength=len(classes)).tolist()
@@ -75,10 +76,13 @@ def _ranks_rows(logits: Tensor, truth: Tensor) -> bool:
     from scipy.stats import rankdata
 
     ranks = torch.from_numpy(rankdata(logits.double().log_softmax(1).numpy(), axis=0))
-    own, n_rows = truth.bincount(minlength=logits.shape[1]).double(), len(truth)
-    excess = truth.bincount(ranks.gather(1, truth[:, None])[:, 0] - (n_rows + 1) / 2, len(own))
+    sizes = truth.bincount(minlength=logits.shape[1]).double()
+    n_rows = len(truth)
+    excess = truth.bincount(ranks.gather(1, truth[:, None])[:, 0] - (n_rows + 1) / 2, len(sizes))
     # Mann and Whitney's statistic for each output. At worst they move in pairs, as two outputs do.
-    deviations = (excess / (own * (n_rows - own) * (n_rows + 1) / 12).sqrt())[(own > 0) & (own < n_rows)]
+    deviations = (excess / (sizes * (n_rows - sizes) * (n_rows + 1) / 12).sqrt())[
+        (sizes > 0) & (sizes < n_rows)
+    ]
     return float(deviations.sum()) > DEVIATIONS * math.sqrt(2 * len(deviations))
 
 
@@ -89,8 +93,9 @@ def warn_if_chance(name: str, logits: Tensor, targets: Targets, labels: Tensor, 
     than one over the number of targets, because a misordered chart still scores well on unbalanced classes.
     """
     truth = owners(targets, n_classes)[labels.cpu()]
-    home = truth >= 0
-    said, truth = logits.argmax(1).cpu()[home], truth[home]
+    is_known = truth >= 0
+    said = logits.argmax(1).cpu()[is_known]
+    truth = truth[is_known]
     if torch.equal(said, truth):
         return
     n_rows = len(truth)
@@ -99,7 +104,7 @@ def warn_if_chance(name: str, logits: Tensor, targets: Targets, labels: Tensor, 
     chance = int(pairs.sum()) / n_rows**2
     # On a handful of rows nothing is significant, so halfway from chance to perfect is always enough.
     margin = min(DEVIATIONS * math.sqrt(chance * (1 - chance) / n_rows), (1 - chance) / 2)
-    if accuracy <= chance + margin and not _ranks_rows(logits.detach().cpu()[home], truth):
+    if accuracy <= chance + margin and not _ranks_rows(logits.detach().cpu()[is_known], truth):
         warnings.warn(
             f"Chart {name!r} is no better than chance: it is right on {accuracy:.1%} of its {n_rows:,} "
             f"validation rows, and chance gives {chance:.1%}. Check that its rows are in the order of the "

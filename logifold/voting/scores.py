@@ -24,10 +24,12 @@ def accuracy_interval(correct: Tensor, confidence: float = 0.95) -> tuple[float,
     >>> [round(end, 3) for end in accuracy_interval(torch.arange(100) < 90)]
     [0.826, 0.945]
     """
-    n_rows, right, z = len(correct), int(correct.sum()), _deviations(confidence)
-    centre = right + z**2 / 2
-    half = z * math.sqrt(right * (n_rows - right) / max(n_rows, 1) + z**2 / 4)
-    return max((centre - half) / (n_rows + z**2), 0.0), min((centre + half) / (n_rows + z**2), 1.0)
+    from scipy.stats import binomtest
+
+    if not len(correct):
+        return 0.0, 1.0
+    low, high = binomtest(int(correct.sum()), len(correct)).proportion_ci(confidence, "wilson")
+    return float(low), float(high)
 
 
 def paired_interval(correct: Tensor, other: Tensor, confidence: float = 0.95) -> tuple[float, float, float]:
@@ -39,7 +41,9 @@ def paired_interval(correct: Tensor, other: Tensor, confidence: float = 0.95) ->
     >>> [round(x, 3) for x in paired_interval(torch.arange(100) < 90, torch.arange(100) < 80)]
     [0.1, 0.034, 0.162]
     """
-    n_rows, wins, losses = len(correct), int((correct & ~other).sum()), int((~correct & other).sum())
+    n_rows = len(correct)
+    wins = int((correct & ~other).sum())
+    losses = int((~correct & other).sum())
     centre = (wins - losses) / (n_rows + 2)
     half = _deviations(confidence) * math.sqrt(
         ((wins + losses + 2) / (n_rows + 2) - centre**2) / (n_rows + 2)
@@ -59,7 +63,8 @@ def paired_metric_interval(
             labels[rows], other[rows], classes
         )
 
-    blocks, centre = min(40, len(labels)), difference(torch.ones_like(labels, dtype=torch.bool))
+    blocks = min(40, len(labels))
+    centre = difference(torch.ones_like(labels, dtype=torch.bool))
     if blocks < 3:
         return centre, centre - 1, centre + 1
     block = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)) % blocks
@@ -81,6 +86,7 @@ def binary_auroc(scores: Tensor, labels: Tensor) -> float | None:
 
 def log_loss(probabilities: Tensor, labels: Tensor) -> float:
     """The mean of minus the logarithm of the label's probability, from (rows, classes) and (rows,)."""
+    # scikit-learn's would build a second (rows, classes) table, of the labels.
     truth = probabilities.gather(1, labels[:, None]).cpu().double()
     return float(-truth.clamp(min=LEAST_PROBABILITY).log().mean())
 
@@ -91,6 +97,7 @@ def calibration_error(confidences: Tensor, correct: Tensor, bins: int = 15) -> f
     >>> calibration_error(torch.tensor([0.75, 0.75]), torch.tensor([True, False]))
     0.25
     """
+    # scikit-learn's calibration curve does not give the sizes of its bins.
     confidences = confidences.cpu().double()
     place = (confidences * bins).long().clamp(0, bins - 1)
     excess = confidences.new_zeros(bins).index_add_(0, place, confidences - correct.cpu().double())
@@ -109,8 +116,3 @@ def risk_coverage(confidences: Tensor, correct: Tensor) -> tuple[Tensor, Tensor]
     errors = torch.zeros(len(sizes), dtype=torch.float64).index_add_(0, tie, 1 - correct.cpu().double())
     accepted = torch.arange(1, len(tie) + 1, dtype=torch.float64)
     return accepted / len(tie), (errors / sizes).repeat_interleave(sizes).cumsum(0) / accepted
-
-
-def risk_coverage_area(confidences: Tensor, correct: Tensor) -> float:
-    """The area under the `risk_coverage` curve. Lower is better."""
-    return float(risk_coverage(confidences, correct)[1].mean())

@@ -2,9 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -20,10 +19,12 @@ FALSE_ALARMS = 0.02
 FEWEST_ROWS = 30
 #: The validation rows that are compared with, at least and at most.
 REFERENCE_ROWS = (2000, 20_000)
-#: Smaller changes raise no alarm however many rows prove them: of a signal's mean in standard deviations,
-#: and of the mix of answers as the share of the rows that would have to move.
-LEAST_MOVE, LEAST_MIX = 0.1, 0.05
-#: The mean of the folds is calmer than the one model that answered each validation row.
+#: A signal's mean that moves by fewer standard deviations raises no alarm, however many rows prove it.
+LEAST_MOVE = 0.1
+#: The same for the mix of answers, as the share of the rows that would have to move.
+LEAST_MIX = 0.05
+#: New rows get the average of the folds' models, whose signals differ from those of the one model that
+#: answered each validation row.
 LEAST_MOVE_OUT_OF_FOLD = 0.6
 #: The key of the test that compares the strangeness within each answer.
 BY_ANSWER = "strangeness by answer"
@@ -38,8 +39,17 @@ STRICTER = 10
 #: A class with fewer accepted validation rows says too little about its own accuracy.
 FEWEST_ACCEPTED = 20
 
-#: As in `Shift.changes`.
-Changes = Mapping[str, Mapping[str, Any]]
+
+class Change(TypedDict):
+    """How far one signal has moved, how likely that is by chance, and whether it counts."""
+
+    size: float
+    p_value: float
+    differs: bool
+
+
+#: By the signal's name.
+Changes = dict[str, Change]
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,7 @@ class Shift:
 
     kind: str
     rows: int
-    changes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    changes: Changes = field(default_factory=dict)
     withheld: bool = False
 
     @property
@@ -102,7 +112,7 @@ class Shift:
         return {"alarm": self.alarm, "message": self.message, **vars(self)}
 
 
-def _move_in_words(name: str, change: dict[str, Any]) -> str:
+def _move_in_words(name: str, change: Change) -> str:
     if name == "answers":
         return f"{change['size']:.0%} of the answers have moved to other classes"
     subject = "strangeness of the rows with one answer" if name == BY_ANSWER else name
@@ -134,10 +144,12 @@ class Reference:
     def __init__(self, rule: Rule, evidence: Evidence) -> None:
         room = min(max(CHUNK_VALUES // len(evidence.atlas.classes), REFERENCE_ROWS[0]), REFERENCE_ROWS[1])
         evidence = evidence.distinct().at_most(room)
-        self.rule, self.labels = rule, evidence.labels.cpu()
+        self.rule = rule
+        self.labels = evidence.labels.cpu()
         self.vote = rule.vote_on_part(evidence.logits).to("cpu")
         self._answers, signals = self._read(self.vote)
-        self._names, self._signals = list(signals), torch.stack(list(signals.values()))
+        self._names = list(signals)
+        self._signals = torch.stack(list(signals.values()))
         # The tails are cut, so that a mean is near normal on a few dozen rows.
         self._bounds = self._signals.quantile(self._signals.new_tensor([0.02, 0.98]), dim=1, keepdim=True)
         self._signals = self._signals.clamp(*self._bounds).double()
@@ -150,7 +162,8 @@ class Reference:
         self._by_answer = rule.accuracy is not None and "strangeness" in self._names
 
     def _read(self, vote: Vote) -> tuple[Tensor, dict[str, Tensor]]:
-        confidence, answers = vote.confidence, vote.prediction
+        confidence = vote.confidence
+        answers = vote.prediction
         if vote.prior is not None:
             confidence, answers = self.rule.plain_probabilities(vote).max(1)
         signals = {
@@ -216,7 +229,7 @@ class Reference:
         shares = self._answers.bincount(weights, len(self.vote.classes))
         return _Expected(weights, means, deviations, shares, 1 / float(weights.square().sum()))
 
-    def _test(self, totals: Tensor, expected: _Expected, level: float) -> dict[str, dict[str, Any]]:
+    def _test(self, totals: Tensor, expected: _Expected, level: float) -> Changes:
         from scipy.special import chdtrc
 
         _, means, deviations, shares, n_known = expected
@@ -228,7 +241,8 @@ class Reference:
             name: (move, math.erfc(abs(move) / math.sqrt(2 * noise)), self._least_move)
             for name, move in zip(self._names, moves, strict=True)
         }
-        pooled, change = (counts + n_known * shares) / (n_rows + n_known), counts / n_rows - shares
+        pooled = (counts + n_known * shares) / (n_rows + n_known)
+        change = counts / n_rows - shares
         # Answers too rare for the test to hold are counted as one.
         rare = pooled * min(n_rows, n_known) < 5
         pooled, change = (torch.cat([x[~rare], x[rare].sum(0, keepdim=True)]) for x in (pooled, change))

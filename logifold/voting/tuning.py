@@ -17,7 +17,8 @@ POWERS = torch.linspace(-0.25, 1.25, 31)
 #: The logarithms of the factors that are tried for one class.
 LEANS = torch.linspace(-5, 5, 101)
 #: A function's classes get factors of their own only if they are this few, and each needs this many rows.
-MOST_CLASSES, FEWEST_ROWS = 10, 50
+MOST_CLASSES = 10
+FEWEST_ROWS = 50
 #: For a named metric, a row counts this much as the vote expects it to be, and otherwise as it is labelled.
 #: The expectation has less noise, so a class with five rows cannot pull the decision about.
 EXPECTED = 0.5
@@ -54,7 +55,9 @@ def tune(
     if decision.prior is not None:
         weights = (decision.prior / decision.mix)[labels] + 1e-12
         rows = weights.multinomial(max(len(labels), 5000), True, generator=torch.Generator().manual_seed(0))
-        probabilities, labels, units = probabilities[rows], labels[rows], units[rows]
+        probabilities = probabilities[rows]
+        labels = labels[rows]
+        units = units[rows]
     shifted = decision.shifted(probabilities)
 
     def judge_on(rows: slice | Tensor) -> Judge:

@@ -92,6 +92,7 @@ class Reasons:
             if self.weight[row, column] > 0:
                 name, targets = charts[column]
                 (said,) = name_targets(self.atlas.classes, (targets[int(self.said[row, column])],))
-                certainty, weight = float(self.certainty[row, column]), float(self.weight[row, column])
+                certainty = float(self.certainty[row, column])
+                weight = float(self.weight[row, column])
                 spoken.append({"chart": name, "said": said, "certainty": certainty, "weight": weight})
         return spoken

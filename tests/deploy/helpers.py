@@ -16,7 +16,7 @@ THIN = tuple((position,) for position in range(6))
 HALVES = (0, 1, 2), (3, 4, 5)
 
 
-def witness(labels, targets, strength, generator):
+def chart_logits(labels, targets, strength, generator):
     """Calibrated logits of a chart with evidence of its own, and noise outside its flat target."""
     truth = owners(targets, 6)[labels]
     signal = (truth[:, None] == torch.arange(len(targets))) * strength
@@ -27,7 +27,7 @@ def pool(charts, rows, seed):
     """The evidence of independent charts, given as {name: (targets, strength)}."""
     generator = torch.Generator().manual_seed(seed)
     labels = torch.randint(6, (rows,), generator=generator)
-    logits = {name: witness(labels, *chart, generator) for name, chart in charts.items()}
+    logits = {name: chart_logits(labels, *chart, generator) for name, chart in charts.items()}
     atlas = Atlas(tuple(CLASSES), {name: targets for name, (targets, _) in charts.items()})
     return Evidence(atlas, logits, labels, mark_calibration(rows))
 

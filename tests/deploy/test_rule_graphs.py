@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from logifold import Glued, Refined
+from logifold import Glued, Refined, Rule, Vote
 from logifold.deploy import runner
 from logifold.deploy.graphs import Graphs
 from logifold.deploy.rules import trace_rule
@@ -42,17 +42,40 @@ def many_classes():
     return Glued(), Evidence(atlas, {"reversed": logits.flip(1)}, labels, mark_calibration(1400)), None
 
 
+class Stacker(Rule):
+    """Its fit lies in a layer's parameters."""
+
+    def learn(self, evidence):
+        self.layer = torch.nn.Linear(8, 6)
+
+    def forward(self, logits):
+        probabilities = self.layer(torch.cat(list(logits.values()), dim=1)).softmax(1)
+        confidence, prediction = probabilities.max(1)
+        return Vote(prediction, confidence, confidence > 0.5, probabilities)
+
+
+def with_parameters():
+    return Stacker(), coarse()[1], None
+
+
+def no_voter():
+    evidence = pool({"contrary": (THIN, 2.0)}, 900, 0)
+    evidence.logits["contrary"].neg_()
+    return Glued(metric="accuracy"), evidence, None
+
+
 def refined():
     return Refined(), pool({"halves": (HALVES, 2.0), "left": (THIN[:3], 2.5)}, 900, 0), None
 
 
 @pytest.mark.parametrize("format", ["torch", "onnx"])
-@pytest.mark.parametrize("case", [coarse, scarce, many_classes, refined])
+@pytest.mark.parametrize("case", [coarse, scarce, many_classes, with_parameters, no_voter, refined])
 def test_a_graph_gives_every_field_of_the_vote_on_any_number_of_rows(tmp_path, case, format):
     pytest.importorskip("onnxscript" if format == "onnx" else "torch")
     rule, evidence, accuracy = case()
     rule.fit(evidence, accuracy)
     assert case is not scarce or rule.vetoed.tolist() == [False] * 5 + [True]
+    assert case is not no_voter or not rule.voters
     graphs = Graphs(format)
     plan = trace_rule(rule, graphs)
     (tmp_path / plan["vote"]).write_bytes(graphs.files[plan["vote"]])

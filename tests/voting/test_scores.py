@@ -1,6 +1,5 @@
 import pytest
 import torch
-from scipy.stats import binomtest
 from sklearn import metrics
 from torchmetrics.functional.classification import multiclass_calibration_error
 
@@ -15,17 +14,17 @@ def test_scores_agree_with_other_libraries():
     assert scores.log_loss(probabilities, labels) == pytest.approx(metrics.log_loss(labels, probabilities))
     expected = float(multiclass_calibration_error(probabilities, labels, 4))
     assert scores.calibration_error(confidences, correct) == pytest.approx(expected, abs=1e-5)
-    wilson = binomtest(int(correct.sum()), 500).proportion_ci(method="wilson")
-    assert scores.accuracy_interval(correct) == pytest.approx(tuple(wilson))
 
 
-def test_the_area_under_the_risk_coverage_curve_by_hand():
-    area = scores.risk_coverage_area(torch.tensor([0.5, 0.9, 0.7]), torch.tensor([True, True, False]))
-    assert area == pytest.approx((0 + 1 / 2 + 1 / 3) / 3)
+def test_the_risk_coverage_curve_by_hand():
+    coverage, risk = scores.risk_coverage(torch.tensor([0.5, 0.9, 0.7]), torch.tensor([True, True, False]))
+    assert coverage.tolist() == pytest.approx([1 / 3, 2 / 3, 1])
+    assert risk.tolist() == pytest.approx([0, 1 / 2, 1 / 3])
 
 
 def test_tied_confidences_gain_nothing_from_the_order_of_the_rows():
-    assert scores.risk_coverage_area(torch.ones(10), torch.arange(10) < 7) == pytest.approx(0.3)
+    _, risk = scores.risk_coverage(torch.ones(10), torch.arange(10) < 7)
+    assert risk.tolist() == pytest.approx([0.3] * 10)
 
 
 @pytest.mark.parametrize(("wins", "losses"), [(0.1, 0.05), (0.004, 0.001)])

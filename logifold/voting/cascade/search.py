@@ -25,7 +25,7 @@ CACHE_VALUES = 2**25
 
 Order = tuple[str, ...]
 #: Per chart, the merit that it had when it was last tried.
-Hopes = defaultdict[str, float]
+Gains = defaultdict[str, float]
 
 
 def search(
@@ -43,16 +43,16 @@ def search(
     trials = Trials(evidence, teacher, costs, batch, decision)
     alone = {name: cost.row + cost.body_row + cost.call / batch for name, cost in costs.items()}
     openings = _openings(evidence, alone)
-    hopes = {(name, thrifty): _untried() for name in openings for thrifty in (False, True)}
+    last_gains = {(name, thrifty): _untried() for name in openings for thrifty in (False, True)}
     # Time starts so cheap that the whole society costs a point, and ends too dear for a second chart.
     price = 0.01 / sum(alone.values())
     order: Order = (openings[0],)
     while price * min(alone.values()) < 0.3:
         round_ = _Round(trials, price)
         best = round_.build(order)
-        for (name, thrifty), hope in hopes.items():
+        for (name, thrifty), gains in last_gains.items():
             if price * alone[name] < round_.total(best):
-                best = min(best, round_.prune(round_.grow((name,), thrifty, hope)), key=round_.total)
+                best = min(best, round_.prune(round_.grow((name,), thrifty, gains)), key=round_.total)
         best = min(best, *map(round_.build, _edits(best.option.order, openings)), key=round_.total)
         order = round_.prune(round_.grow(best.option.order, False, _untried())).option.order
         # The same order at prices nearby fills the gaps between the rounds.
@@ -65,7 +65,7 @@ def search(
     return trials.frontier()
 
 
-def _untried() -> Hopes:
+def _untried() -> Gains:
     return defaultdict(lambda: math.inf)
 
 
@@ -98,7 +98,8 @@ class _Round:
     """
 
     def __init__(self, trials: Trials, price: float) -> None:
-        self.trials, self.price = trials, price
+        self.trials = trials
+        self.price = price
         self.build = lru_cache(max(2, CACHE_VALUES // trials.empty.probabilities.numel()))(self._build)
 
     def _build(self, order: Order) -> State:
@@ -111,30 +112,38 @@ class _Round:
         option = state.option
         return option.loss + self.price * option.cost + self.trials.min_gain * len(option.stages)
 
-    def grow(self, order: Order, thrifty: bool, hopes: Hopes) -> State:
+    def grow(self, order: Order, thrifty: bool, last_gains: Gains) -> State:
         """Append the chart that gains most, or if ``thrifty`` most for its cost, until none pays.
 
         Gains mostly shrink as charts join and as the price rises, so a chart is tried again only while its
-        last gain would lead. ``hopes`` is left as it stands after the first step, for the next round.
+        last gain would lead. ``last_gains`` is left as it stands after the first step, for the next round.
         """
-        state, costs = self.build(order), self.trials.costs
+        state = self.build(order)
+        costs = self.trials.costs
         while len(order := state.option.order) < MAX_STAGES:
-            best, most = state, 0.0
+            best = state
+            most = 0.0
             for name in sorted(
-                (name for name in costs if name not in order), key=hopes.__getitem__, reverse=True
+                (name for name in costs if name not in order), key=last_gains.__getitem__, reverse=True
             ):
-                if hopes[name] <= most:
+                if last_gains[name] <= most:
                     break
                 longer = self.build((*order, name))
-                gain, spent = self.total(state) - self.total(longer), longer.option.cost - state.option.cost
-                hopes[name] = gain / spent if thrifty and spent else gain
-                if hopes[name] > most:
-                    best, most = longer, hopes[name]
+                gain = self.total(state) - self.total(longer)
+                spent = longer.option.cost - state.option.cost
+                last_gains[name] = gain / spent if thrifty and spent else gain
+                if last_gains[name] > most:
+                    best = longer
+                    most = last_gains[name]
             if best is state:
                 break
-            state, hopes, body = best, hopes.copy(), costs[best.option.order[-1]].body
+            state = best
+            last_gains = last_gains.copy()
+            body = costs[best.option.order[-1]].body
             # The charts on the newcomer's body have just become cheaper.
-            hopes.update((name, math.inf) for name in costs if body is not None and costs[name].body == body)
+            last_gains.update(
+                (name, math.inf) for name in costs if body is not None and costs[name].body == body
+            )
         return state
 
     def prune(self, state: State) -> State:

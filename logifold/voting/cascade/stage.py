@@ -66,7 +66,9 @@ def terms(masses: Tensor, said: Tensor, full: bool) -> Tensor:
 
     ``said`` is from `read`. A full chart has no group of unknown classes.
     """
-    inside, certainty, logarithm = masses[:-1].sum(0), said.amax(0), said.log()
+    inside = masses[:-1].sum(0)
+    certainty = said.amax(0)
+    logarithm = said.log()
     held = masses[:-1] / inside
     known = torch.stack([held.log(), held, logarithm, logarithm * certainty, said])
     if full:
@@ -87,20 +89,24 @@ def revise(probabilities: Tensor, masses: Tensor, group: Tensor, table: Tensor, 
 
 def fit_weights(table: Tensor, wanted: Tensor, start: Tensor) -> Tensor:
     """The weights whose revision is nearest the (groups, rows) wanted masses, by Newton's method."""
-    neutral, flat = torch.tensor(NEUTRAL[: len(table)]), table.flatten(1)
+    neutral = torch.tensor(NEUTRAL[: len(table)])
+    flat = table.flatten(1)
     # A weak pull towards changing nothing settles the weights that the rows leave free.
-    pull, aim = 0.05 * torch.eye(len(table)), flat @ wanted.flatten()
+    pull = 0.05 * torch.eye(len(table))
+    aim = flat @ wanted.flatten()
 
     def evaluate(weights: Tensor) -> tuple[float, Tensor]:
         logarithms = (weights @ flat).view_as(wanted).log_softmax(0)
         loss = (weights - neutral) @ pull @ (weights - neutral) / 2 - logarithms.flatten() @ wanted.flatten()
         return float(loss), logarithms.clamp_(min=-30).exp_()
 
-    weights, (loss, revised) = start, evaluate(start)
+    weights = start
+    (loss, revised) = evaluate(start)
     for _ in range(20):
         means = (table * revised).sum(1, keepdim=True)
         centred = (table - means).mul_(revised.sqrt()).flatten(1)
-        gradient, hessian = means.sum((1, 2)) - aim + pull @ (weights - neutral), centred @ centred.T
+        gradient = means.sum((1, 2)) - aim + pull @ (weights - neutral)
+        hessian = centred @ centred.T
         step = torch.linalg.solve(hessian + pull + 1e-5 * hessian.diag().diag(), gradient)
         if float(step @ gradient) < 2e-3 * wanted.shape[1]:
             return weights - step
@@ -111,5 +117,6 @@ def fit_weights(table: Tensor, wanted: Tensor, start: Tensor) -> Tensor:
                 break
         else:
             break
-        weights, loss = trial, trial_loss
+        weights = trial
+        loss = trial_loss
     return weights

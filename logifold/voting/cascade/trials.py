@@ -92,7 +92,10 @@ class Trials:
         batch: int,
         decision: Decision | None = None,
     ) -> None:
-        self.atlas, self.costs, self.batch, self.decision = evidence.atlas, costs, batch, decision
+        self.atlas = evidence.atlas
+        self.costs = costs
+        self.batch = batch
+        self.decision = decision
         self.min_gain = MIN_GAIN / len(teacher)
         worth = self._worth(teacher.T)
         self._shortfall = (worth.amax(0) - worth).contiguous()
@@ -104,7 +107,8 @@ class Trials:
         # Each chart's latest weights, from which its next fit needs only a step or two.
         self._weights: dict[str, Tensor] = {}
         self._best: dict[int, Option] = {}
-        uniform, regret = torch.full_like(self._shortfall, 1 / teacher.shape[1]), self._shortfall.mean(0)
+        uniform = torch.full_like(self._shortfall, 1 / teacher.shape[1])
+        regret = self._shortfall.mean(0)
         self.empty = State(Option((), (), 0.0, float(regret.mean())), uniform, regret, {})
 
     def _worth(self, probabilities: Tensor) -> Tensor:
@@ -128,8 +132,12 @@ class Trials:
 
     def extend(self, state: State, name: str, price: float) -> State:
         """The state with one more stage at its best threshold, or the same state if no threshold pays."""
-        targets, cost, before = self.atlas.charts[name], self.costs[name], state.option
-        group, n_rows, opening = self._group[targets], len(state.regret), not before.stages
+        targets = self.atlas.charts[name]
+        cost = self.costs[name]
+        before = state.option
+        group = self._group[targets]
+        n_rows = len(state.regret)
+        opening = not before.stages
         masses = group_masses(state.probabilities, group, len(targets))
         # A row gains hardly more than its doubt, so those with less doubt than the price are not tried.
         thresholds = torch.zeros(1) if opening else THRESHOLDS[price * cost.row <= THRESHOLDS]
@@ -137,7 +145,9 @@ class Trials:
         highest = torch.bucketize(doubts, thresholds, right=True) - 1
         if not len(rows := (highest >= 0).nonzero().squeeze(1)):
             return state
-        masses, highest, old = take_last(masses, rows), highest[rows], state.regret[rows]
+        masses = take_last(masses, rows)
+        highest = highest[rows]
+        old = state.regret[rows]
         table = terms(masses, take_last(self._said[name], rows), self.atlas.is_full(name))
         weights = self._fit(name, table, rows, doubts[rows], opening)
         revised = revise(take_last(state.probabilities, rows), masses, group, table, weights)
@@ -149,7 +159,8 @@ class Trials:
         def above(values: Tensor | None) -> Tensor:
             return highest.bincount(values, len(thresholds)).double().flip(0).cumsum(0).flip(0) / n_rows
 
-        shares, losses = above(None), before.loss + above(regret - old)
+        shares = above(None)
+        losses = before.loss + above(regret - old)
         spent = cost.row * shares + cost.call / self.batch * (1 - (1 - shares) ** self.batch)
         if cost.body is not None:
             spent += cost.body_row * above((~computed[rows]).float())
@@ -159,7 +170,8 @@ class Trials:
 
         def option(place: int) -> Option:
             stage = Stage(name, float(thresholds[place]), tuple(weights.tolist()))
-            spend, loss = before.cost + float(spent[place]), float(losses[place])
+            spend = before.cost + float(spent[place])
+            loss = float(losses[place])
             return Option((*before.stages, stage), (*before.shares, float(shares[place])), spend, loss)
 
         if len(self._knows[name].union(*map(self._knows.__getitem__, before.order))) == len(group):

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from logifold.voting.cross_fitting import draw_folds
+
 #: The correction has a weight for each class and output, so it is skipped past either size.
 MAX_CLASSES = 100
 MAX_OUTPUTS = 1024
@@ -41,11 +43,12 @@ def fit_correction(
 
     # Model 0 sees every row, and each of the others all but one fold. They are fitted side by side.
     units = torch.arange(len(labels)) if groups is None else groups.cpu().unique(return_inverse=True)[1]
-    fold = (torch.randperm(int(units.max()) + 1, generator=torch.Generator().manual_seed(3)) % FOLDS)[units]
+    fold = draw_folds(units, FOLDS, seed=3)
     training = (fold != torch.arange(-1, FOLDS)[:, None]).float() * (1 if rows is None else rows)
     problem = _Ridge(features, scores, labels, training)
     weights = scores.new_zeros(FOLDS + 1, len(seen), len(features))
-    path, losses = [weights[0]], [problem.held_out_loss(weights)]
+    path = [weights[0]]
+    losses = [problem.held_out_loss(weights)]
     for penalty in PENALTIES:
         weights = problem.solve(weights, penalty)
         path.append(weights[0])
@@ -70,7 +73,9 @@ class _Ridge:
     """
 
     def __init__(self, features: Tensor, scores: Tensor, labels: Tensor, training: Tensor) -> None:
-        self.features, self.scores, self.training = features, scores, training
+        self.features = features
+        self.scores = scores
+        self.training = training
         self.labels = labels.expand(len(training), 1, -1)
         # Each class's own block of the Hessian at zero preconditions the descent.
         probabilities = scores.clamp(min=-30).exp()
@@ -124,7 +129,8 @@ class _Ridge:
             direction = (
                 descent + (dot(descent, last_gradient - gradient) / last_slope).clamp(min=0) * direction
             )
-            last_gradient, last_slope = gradient, slope.clamp(min=1e-12)
+            last_gradient = gradient
+            last_slope = slope.clamp(min=1e-12)
             change = direction @ self.features
             weighted = probabilities * change
             variance = (weighted * change).sum(1, keepdim=True) - weighted.sum(1, keepdim=True).square()
@@ -137,5 +143,6 @@ class _Ridge:
                 if not worse.any():
                     break
                 length = torch.where(worse, length / 2, length)
-            (weights, scores), loss = trial, trial_loss
+            (weights, scores) = trial
+            loss = trial_loss
         return weights

@@ -48,7 +48,8 @@ class Prior:
 
     def hessian(self, places: Tensor) -> Tensor:
         """The Hessian of `loss` among the weights at some positions."""
-        family, identity = self.family[places], torch.eye(len(places), dtype=torch.float64)
+        family = self.family[places]
+        identity = torch.eye(len(places), dtype=torch.float64)
         averaging = (family[:, None] == family).double() / self.family.bincount()[family]
         return self.precision[places] * (identity + self.tie * (identity - averaging))
 
@@ -78,7 +79,8 @@ def fit_softmax(
         total = hessian + tied.hessian(everything)
         linear = total @ weights - gradient - tied.gradient(weights)
         moved = solve_bounded(total, linear, prior.signed, prior.signed | (weights > 0))
-        step, free = moved - weights, moved != 0
+        step = moved - weights
+        free = moved != 0
         freedom = torch.linalg.solve(total[free][:, free], hessian[free][:, free]).trace()
         return float(gradient @ step + step @ hessian @ step / 2 + freedom)
 
@@ -95,7 +97,8 @@ def _evaluate(terms: Tensor, offset: Tensor, rows: Tensor | None, weights: Tenso
     # The floor keeps products clear of denormal numbers, which are far slower.
     probabilities = (scores - normalizer).clamp_(min=-30).exp_()
     if rows is not None:
-        normalizer, probabilities = normalizer * rows, probabilities * rows
+        normalizer = normalizer * rows
+        probabilities = probabilities * rows
     return float(normalizer.double().sum()), probabilities
 
 
@@ -131,7 +134,8 @@ def _descend(
                 break
         else:
             break
-        weights, loss = trial, trial_loss
+        weights = trial
+        loss = trial_loss
     return weights
 
 
@@ -165,7 +169,8 @@ def solve_bounded(hessian: Tensor, linear: Tensor, signed: Tensor, free: Tensor)
     >>> solve_bounded(torch.eye(2), torch.tensor([3.0, -1.0]), no, no)
     tensor([3., 0.])
     """
-    fewest, patience = len(linear) + 1, 3
+    fewest = len(linear) + 1
+    patience = 3
     for _ in range(20 * len(linear) + 1):
         solution = torch.zeros_like(linear)
         solution[free] = torch.linalg.solve(hessian[free][:, free], linear[free])
@@ -173,7 +178,8 @@ def solve_bounded(hessian: Tensor, linear: Tensor, signed: Tensor, free: Tensor)
         count = int(wrong.sum())
         if not count:
             break
-        fewest, patience = min(count, fewest), 3 if count < fewest else patience - 1
+        patience = 3 if count < fewest else patience - 1
+        fewest = min(count, fewest)
         if patience < 0:
             # Exchanging whole blocks can cycle; exchanging only the last wrong entry cannot.
             wrong[: int(wrong.nonzero()[-1])] = False

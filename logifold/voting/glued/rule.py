@@ -252,9 +252,9 @@ class Glued(CertifiedRule, rival=True):
 
     @torch.no_grad()
     def reasons(self, logits: Logits) -> Reasons:
-        """Weigh each chart by how far its ballot lifts its answer, times the chance that it is at home.
+        """Weigh each chart by how far its ballot lifts its answer, times the chance that it knows the label.
 
-        A chart is at home when the label lies in its flat target, so a specialist abroad counts for little.
+        So a specialist counts for little on the rows of other classes.
         """
         probabilities = self.vote_on_part(logits).probabilities
         said = []

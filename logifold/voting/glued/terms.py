@@ -69,7 +69,8 @@ class Reading:
         values = logits.T.contiguous() if n_targets < LONG_ROW else logits.T
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         peak = values.amax(0)
-        gap, peak = (values - peak).float(), peak.float()
+        gap = (values - peak).float()
+        peak = peak.float()
         if scale != 1:
             gap *= scale
             peak *= scale

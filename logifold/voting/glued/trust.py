@@ -38,14 +38,16 @@ class Trust:
 
 def fit_trust(evidence: Evidence) -> Trust:
     """Fit the weights to the evidence by cross-entropy. None is negative, so many end at exactly zero."""
-    atlas, names = evidence.atlas, sorted(evidence.atlas.charts)
+    atlas = evidence.atlas
+    names = sorted(evidence.atlas.charts)
     n_classes = len(atlas.classes)
     widths = [3 if atlas.is_full(name) else len(TERMS) for name in names]
     counts = evidence.labels.cpu().bincount(evidence.weights, n_classes).float()
     scarce = scarce_classes(evidence.labels, n_classes)
     values_per_row = max((sum(widths) + 1) * min(n_classes, SHORTLIST), 4 * n_classes)
     evidence = evidence.at_most(MAX_VALUES // values_per_row)
-    labels, weighing = evidence.labels.cpu(), evidence.weights
+    labels = evidence.labels.cpu()
+    row_weights = evidence.weights
     choices, offset = _shortlist(evidence, names)
     # A scarce class is no rival, so that no chart gains by silencing it or loses by naming it.
     if len(labels) >= LEAST_ROWS:
@@ -64,8 +66,8 @@ def fit_trust(evidence: Evidence) -> Trust:
     counts = counts.clamp(min=counts[~scarce].min() if len(labels) else 0)
     frequency = (counts + 1).log()
     # A row does not count towards its own label's frequency, which would flatter rare classes.
-    own = counts[labels] if weighing is None else (counts[labels] + 1 - weighing).clamp(min=1)
-    terms[-1] = frequency[choices] - own.log()
+    label_counts = counts[labels] if row_weights is None else (counts[labels] + 1 - row_weights).clamp(min=1)
+    terms[-1] = frequency[choices] - label_counts.log()
     terms[-1, 0] = 0
 
     used = torch.arange(len(TERMS)) < torch.tensor(widths)[:, None]
@@ -88,7 +90,7 @@ def fit_trust(evidence: Evidence) -> Trust:
         signed=pack(torch.tensor([term == "offset" for term in TERMS]), False),
         family=groupings[0],
     )
-    fitted = fit_softmax(terms, offset, prior, groupings, weighing).float()
+    fitted = fit_softmax(terms, offset, prior, groupings, row_weights).float()
     weights = counts.new_zeros(used.shape).masked_scatter(used, fitted[:-1])
     bias = weights[:, -1] @ knows + fitted[-1] * frequency
     return Trust(scales, weights[:, :-1].contiguous(), bias - bias.mean())
@@ -120,13 +122,15 @@ def _shortlist(evidence: Evidence, names: list[str]) -> tuple[Tensor, Tensor]:
     Rivals are drawn by priority sampling, the likelier ones more often. Offsetting each score by the
     logarithm of its chance of being drawn makes the weights estimate those of the full softmax.
     """
-    labels, n_classes = evidence.labels.cpu(), len(evidence.atlas.classes)
+    labels = evidence.labels.cpu()
+    n_classes = len(evidence.atlas.classes)
     if n_classes <= SHORTLIST:
         choices = (labels + torch.arange(n_classes)[:, None]) % n_classes
         return choices, torch.zeros_like(choices).float()
     likely = torch.full((len(labels), n_classes), 0.1 * len(names) / n_classes, dtype=torch.float32)
     for name in names:
-        (reading, _), targets = _read(evidence, name), evidence.atlas.charts[name]
+        (reading, _) = _read(evidence, name)
+        targets = evidence.atlas.charts[name]
         likely += spread((reading.odds * reading.certainty).T, targets, n_classes)
     luck = 1 - torch.rand(likely.shape, dtype=torch.float32, generator=torch.Generator().manual_seed(2))
     priority, rivals = (likely / luck).scatter_(1, labels[:, None], 0).topk(SHORTLIST, dim=1)

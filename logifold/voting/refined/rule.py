@@ -20,7 +20,8 @@ from logifold.voting.rule import Rule
 from logifold.voting.targets import groups_of, is_fine
 from logifold.voting.vote import Reasons, Vote
 
-_STANDARD, _WANTED = slice(len(LEVELS)), slice(len(LEVELS), None)
+_STANDARD = slice(len(LEVELS))
+_WANTED = slice(len(LEVELS), None)
 #: Rows times classes below which walking at every level costs less than finding which level to walk at.
 SHORTCUT_FROM = 2048
 
@@ -89,7 +90,8 @@ class Refined(Rule, rival=True):
         return (chunk for _, chunk in chunks(logits, per_row))
 
     def learn(self, evidence: Evidence) -> None:
-        atlas, labels = evidence.atlas, evidence.labels
+        atlas = evidence.atlas
+        labels = evidence.labels
         if not any(map(atlas.is_full, atlas.charts)):
             raise LogifoldError(
                 "The refined vote needs a full chart, one whose targets cover every class. "
@@ -147,7 +149,9 @@ class Refined(Rule, rival=True):
 
     def by_level(self, logits: Logits) -> Levels:
         """What the paper's table is made from."""
-        predictions, certain, entered = [], [], torch.zeros(len(self.tree))
+        predictions = []
+        certain = []
+        entered = torch.zeros(len(self.tree))
         place = {id(node): position for position, node in enumerate(self.tree)}
         for _, chunk in chunks(logits, self.values_per_row()):
             walk = self._walk(_hearing(asker(chunk, self.device)), chunk.n_rows, _STANDARD)
@@ -166,13 +170,12 @@ class Refined(Rule, rival=True):
 
     def _learn_history(self, evidence: Evidence) -> None:
         right = self.levels.new_zeros(sum(len(node.pages) for node in self.tree), len(self.levels))
-        size, right_at_last = torch.zeros_like(right), 0
+        size = torch.zeros_like(right)
+        right_at_last = 0
         # Stored charts are read whole, so reading them once for many rows beats small chunks.
         for rows, chunk in chunks(evidence.logits, self.values_per_row() // 4):
-            walk, labels = (
-                self._walk(_hearing(asker(chunk, self.device)), chunk.n_rows, slice(None)),
-                evidence.labels[rows],
-            )
+            walk = self._walk(_hearing(asker(chunk, self.device)), chunk.n_rows, slice(None))
+            labels = evidence.labels[rows]
             for number, step in enumerate(walk):
                 if len(step.rows):
                     correct = winners(walk.votes) == labels

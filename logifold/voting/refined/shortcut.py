@@ -15,7 +15,9 @@ class Heard:
     """The charts' `answers` on logits that are at hand, each worked out once and only where it is needed."""
 
     def __init__(self, logits: Logits, device: torch.device) -> None:
-        self.logits, self.device, self.n_rows = logits, device, count_rows(logits)
+        self.logits = logits
+        self.device = device
+        self.n_rows = count_rows(logits)
         self._answers: dict[str, tuple[Tensor, Tensor]] = {}
         self._whole: set[str] = set()
 
@@ -69,7 +71,8 @@ def best_possible(tree: Sequence[Node], voters: Mapping[str, Voter], heard: Hear
         for page in node.pages:
             count = torch.zeros_like(rows)
             for name in page if len(rows) else ():
-                voter, (said, certainty) = voters[name], heard.listen(name, rows)
+                voter = voters[name]
+                (said, certainty) = heard.listen(name, rows)
                 torch.maximum(count, voter.certain_levels(said, certainty), out=count)
                 if has_children:
                     _name(named[-1], voter, said, rows)

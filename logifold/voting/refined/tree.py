@@ -32,7 +32,8 @@ def target_tree(atlas: Atlas, ranked: Sequence[str]) -> list[Node]:
     for name in ranked:
         charts.setdefault(flat_target(atlas.charts[name]), []).append(name)
     children = _count_and_link(list(charts))
-    nodes, stack = [], [(root, 0)]
+    nodes = []
+    stack = [(root, 0)]
     while stack:
         classes, depth = stack.pop()
         nodes.append(Node(tuple(sorted(classes)), _pages(charts[classes]), depth))
@@ -47,7 +48,9 @@ def _count_and_link(flats: list[frozenset[int]]) -> dict[frozenset[int], list[fr
     """
     rank = {flat: position for position, flat in enumerate(flats)}
     by_size = sorted(flats, key=len)
-    children, size, smaller = {}, dict[frozenset[int], int](), 0
+    children = {}
+    size = dict[frozenset[int], int]()
+    smaller = 0
     for flat in by_size:
         while len(by_size[smaller]) < len(flat):
             smaller += 1
@@ -66,8 +69,11 @@ def _count_and_link(flats: list[frozenset[int]]) -> dict[frozenset[int], list[fr
 
 
 def _pages(names: list[str]) -> tuple[tuple[str, ...], ...]:
-    pages, start, stop = [], 0, FIRST_PAGE
+    pages = []
+    start = 0
+    stop = FIRST_PAGE
     while start < len(names):
         pages.append(tuple(names[start:stop]))
-        start, stop = stop, 2 * stop
+        start = stop
+        stop = 2 * stop
     return tuple(pages)
