@@ -15,14 +15,14 @@ from logifold.cli.building import run_config
 from logifold.cli.config import RunSettings
 from logifold.cli.data_record import settings_with_data
 from logifold.data.load import load_data
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
 
 
 def measure(seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out, redirect_stdout(io.StringIO()):
         society = run_config("demo", f"out={out}", f"seed={seed}", f"data.seed={seed}")
         accuracy = json.loads(Path(out, "report.json").read_bytes())["accuracy"]
-        test, networks = load_data(settings_with_data(RunSettings, society, []).data).test, Networks(society)
+        test, networks = load_data(settings_with_data(RunSettings, society, []).data).test, Runner(society)
         logits = {
             name: networks.logits(member, [test.images / 255]) for name, member in society.members.items()
         }

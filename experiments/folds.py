@@ -16,7 +16,7 @@ from experiments import datasets
 from experiments.one_run.projects import Model, Project, Rows, loader, mlp, trainer
 from experiments.recording import print_table, record
 from logifold import Folds, Harvest, LogifoldModule, Society
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
 
 #: By name, the epochs, and the accuracy that is to be promised.
 TABLES = {"Vehicle": (40, 0.85), "Vowel": (40, 0.7), "DNA": (10, 0.95)}
@@ -57,7 +57,7 @@ def measure(name: str, seed: int, tables: Path) -> dict[str, Any]:
         for way, (own, named) in ways.items()
     }
     answers = {way: vote.prediction for way, vote in votes.items()}
-    evidence, networks, total = folded.evidence(), Networks(folded, build), torch.zeros(())
+    evidence, networks, total = folded.evidence(), Runner(folded, build), torch.zeros(())
     for fold in folds:
         own_rows = torch.isin(torch.arange(len(rows)), torch.tensor(fold.val.indices))
         best = folded.members[max(folded.members, key=evidence.rows(own_rows).accuracy)]

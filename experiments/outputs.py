@@ -7,9 +7,9 @@ from torch import Tensor
 
 from logifold.data.images import ImageData
 from logifold.files import fingerprint, tensor_digest
+from logifold.members.member import Member
+from logifold.members.runner import Runner
 from logifold.report.results import write_files
-from logifold.society.inference.loading import Networks
-from logifold.society.member import Member
 from logifold.society.storage.tensors import contents
 
 
@@ -19,8 +19,8 @@ class CachedOutputs:
     def __init__(self, data: ImageData, cache: Path) -> None:
         self.data, self.cache, self.digest = data, cache, tensor_digest(data.test.images)
 
-    def __call__(self, networks: Networks, member: Member) -> Tensor:
-        key = [member.network, contents(member.weights or {}), member.steps, self.digest]
+    def __call__(self, networks: Runner, member: Member) -> Tensor:
+        key = [member.body.network, contents(member.weights or {}), member.body.steps, self.digest]
         name = f"{fingerprint(key)}.safetensors"
         if not (self.cache / name).exists():
             found = networks.logits(member, (images for images, _ in self.data.test_dataloader()))

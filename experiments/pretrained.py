@@ -11,15 +11,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from logifold import Society, Vote
 from logifold.cli.config import RunSettings
 from logifold.cli.data_record import settings_with_data
 from logifold.data.load import load_data
+from logifold.members.runner import Runner
 from logifold.models.pretrained import load_pretrained
-from logifold.society.inference.loading import Networks
-from logifold.society.society import Society
 from logifold.voting.evidence import chart_accuracy
 from logifold.voting.targets import resolve_targets
-from logifold.voting.vote import Vote
 
 MODEL, NAME = "timm:resnet18.a1_in1k", "imagenet"
 #: Read off ImageNet's label names. It has no deer and one breed of horse, so those two are left out.
@@ -72,7 +71,7 @@ def main(arguments: list[str] | None = None) -> None:
     network, transform = load_pretrained(MODEL, settings.size)
     if NAME not in society.members:
         society.add(NAME, network, MAPPING, val=data.val_dataloader(), transform=transform)
-    members, networks = society.members, Networks(society, {NAME: network})
+    members, networks = society.members, Runner(society, {NAME: network})
     if not (saved := work / "test.safetensors").exists():
         batches = [images for images, _ in data.test_dataloader()]
         save_file({name: networks.logits(members[name], batches).clone() for name in society.active}, saved)

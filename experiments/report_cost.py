@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 import torch
 
-from logifold import Society
+from logifold import Evidence, Society
 from logifold.pools import Pool, read_pool
 from logifold.report.evaluation import Evaluation
 from logifold.report.methods import Methods
-from logifold.training.harvest.growth import Growth
-from logifold.voting.evidence import Evidence, mark_calibration
+from logifold.training.growth import Growth
+from logifold.voting.evidence import mark_calibration
 from logifold.voting.rules import make_rule
 from logifold.voting.targets import Atlas, name_targets, resolve_targets
 

@@ -14,9 +14,9 @@ from logifold import Chart, Glued, Harvest, LogifoldError, LogifoldModule, Refin
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings
 from logifold.deploy import compress
+from logifold.members.chunk import Chunk
+from logifold.members.runner import Runner
 from logifold.models import build_network
-from logifold.society.inference.chunk import Chunk
-from logifold.society.inference.loading import Networks
 from logifold.training.recipe import Recipe
 from tests.deploy.helpers import HALVES, THIN, images, pool, society_with_networks
 from tests.helpers import CLASSES, blobs, chart, loader, network, python, trainer
@@ -42,7 +42,7 @@ def assert_harvested(society, tolerance):
     assert list(society.members) == ["run/epoch-000", "run/epoch-001"]
     assert torch.equal(evidence.labels, labels)
     for name, member in society.members.items():
-        on_cpu = Networks(society, {"run": network}).logits(member, [inputs])
+        on_cpu = Runner(society, {"run": network}).logits(member, [inputs])
         assert torch.allclose(evidence.logits[name].float(), on_cpu, atol=tolerance)
 
 
@@ -90,7 +90,7 @@ def test_the_module_answers_as_on_the_cpu(society, rule, committee):
 
 
 def test_the_host_does_not_wait_for_each_member(society):
-    networks, inputs = Networks(society), INPUTS.to(DEVICE)
+    networks, inputs = Runner(society), INPUTS.to(DEVICE)
     networks.to(inputs.device)
     chunk = Chunk(networks, society.members, {}, [inputs], keep=True)
     chunk.logits(inputs.device)

@@ -13,7 +13,7 @@ from experiments.outputs import CachedOutputs
 from logifold import Society
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings, Part
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
 from logifold.voting.baselines import average
 from logifold.voting.ranking import rank
 
@@ -42,7 +42,7 @@ def main() -> None:
     )
 
     def outputs(society: Society, names: list[str], rows: Tensor | slice) -> dict[str, Tensor]:
-        networks, members = Networks(society), society.members
+        networks, members = Runner(society), society.members
         return {name: cached(networks, members[name])[rows] for name in names}
 
     def vote(society: Society, names: list[str] | None = None) -> Tensor:

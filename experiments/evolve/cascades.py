@@ -21,7 +21,8 @@ from logifold.cli.profiles import read_run
 from logifold.data.images import ImageData
 from logifold.deploy import compress
 from logifold.deploy.costs import measure_costs, total_cost
-from logifold.society.inference.loading import Networks
+from logifold.members.chunk import Voters
+from logifold.members.runner import Runner
 from logifold.voting.ranking import rank
 
 #: The budget, in best members. It leaves a tenth of one for the vote itself.
@@ -47,15 +48,15 @@ def of_experiment(name: str) -> dict[str, Any]:
 @torch.no_grad()
 def measure(society: Society, data: ImageData, logits: Callable[[str], Tensor]) -> dict[str, Any]:
     """Compress within the budget, and test it with each member's (rows, targets) test logits."""
-    networks, best = Networks(society), society.members[rank(society.evidence(), "score", all_rows=True)[0]]
+    networks, best = Runner(society), society.members[rank(society.evidence(), "score", all_rows=True)[0]]
     sample = data.val.images[:BATCH] / 255
-    budget = BUDGET * total_cost(measure_costs(networks, {best.name: best}, sample), ROWS)
+    budget = BUDGET * total_cost(measure_costs(Voters(networks, {best.name: best}), sample), ROWS)
     chosen = compress(society, sample, budget=budget, batch=ROWS).chosen
     module, ratios = LogifoldModule(society, committee="fast"), []
     module._refresh()
     for rows in (data.test.images / 255).split(ROWS)[: ROUNDS + 1]:
         stamps, batches = [time.process_time()], list(rows.split(BATCH))
-        module._vote(batches, keep=True)
+        module._chunk(batches, keep=True).vote(module._placed_rule())
         stamps.append(time.process_time())
         networks.logits(best, batches)
         ratios.append((stamps[1] - stamps[0]) / (time.process_time() - stamps[1]))

@@ -19,8 +19,8 @@ from logifold.data.images import ImageData, Images
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings, Part
 from logifold.evolution import Training
+from logifold.members.runner import Runner
 from logifold.models import build_network, prime_network
-from logifold.society.inference.loading import Networks
 from logifold.training.recipe import Recipe
 
 NETWORK = {"name": "fast", "widths": [32, 64], "pools": [2, 2]}
@@ -134,8 +134,8 @@ class Start:
     def logits(self, society: Society, name: str) -> Tensor:
         """A member's (rows, targets) test logits."""
         member = society.members[name]
-        if (key := repr((member.weights, member.steps))) not in self._known:
-            self._known[key] = Networks(society).logits(member, (self.data.test.images / 255).split(128))
+        if (key := repr((member.weights, member.body.steps))) not in self._known:
+            self._known[key] = Runner(society).logits(member, (self.data.test.images / 255).split(128))
         return self._known[key]
 
     def right(self, society: Society, committee: Any = None) -> Tensor:

@@ -17,8 +17,8 @@ from experiments.recording import print_table, record
 from logifold import Harvest, Society, evolution
 from logifold.evolution.engine.parents import choose_parent
 from logifold.evolution.search.strategy import rate_for
-from logifold.society.derived.ranking import ranked
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
+from logifold.society.ranking import ranked
 from logifold.voting.scores import paired_interval
 
 SECONDS = 30
@@ -36,7 +36,7 @@ def continued(start: Start, wider: bool) -> nn.Module:
         member = evolution.specialize(society, untrained, society.classes, member.name, frozen=False)
     if wider:
         member = evolution.widen(society, untrained, member.name, factor=WIDENING)
-    return Networks(society).copy(member)
+    return Runner(society).copy(member)
 
 
 def control(start: Start, kind: str) -> tuple[Society, Tensor]:

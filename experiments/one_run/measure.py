@@ -15,8 +15,8 @@ from torch import Tensor
 from experiments.one_run.projects import EPOCHS, PROJECTS, Model, Rows, loader, trainer
 from logifold import Harvest, Society
 from logifold.deploy import compress
-from logifold.society.derived.views import viewed
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
+from logifold.society.views import viewed
 from logifold.voting.scores import paired_interval
 
 VIEWS = ["mirror", "shift"]
@@ -82,7 +82,7 @@ def measure(name: str, seed: int, images: Path, tables: Path) -> dict[str, Any]:
     harvest = Harvest(society, "run", average=True, views=views)
     # Its horizon is two epochs, as that of the running mean is by the end.
     ema = ShadowEma(val, 1 - 1 / (2 * len(loader(train, True))))
-    options = Clock(harvest._deriving, "follow", "check", "finish")
+    options = Clock(harvest, "on_train_batch_end", "_finish")
     control = Clock(ema, "on_train_batch_end", "on_validation_epoch_end")
     saver = L.pytorch.callbacks.LambdaCallback(
         on_train_epoch_end=lambda own, _: own.current_epoch == SWA_FROM - 2 and own.save_checkpoint(fork)
@@ -96,7 +96,7 @@ def measure(name: str, seed: int, images: Path, tables: Path) -> dict[str, Any]:
         swa, loader(train, True), loader(val), ckpt_path=fork
     )
 
-    members, evidence, networks = society.members, society.evidence(), Networks(society, {"run": model})
+    members, evidence, networks = society.members, society.evidence(), Runner(society, {"run": model})
     known: dict[str, Tensor] = {}
 
     def logits(member: str) -> Tensor:
@@ -117,7 +117,7 @@ def measure(name: str, seed: int, images: Path, tables: Path) -> dict[str, Any]:
         """The mean over the views, or over the shifts alone if the validation rows prefer that."""
 
         def mean(rows: Rows, names: list[str]) -> tuple[Tensor, float]:
-            functions = [None, *map(networks.transform, viewed(networks, members[best[0]], names))]
+            functions = [None, *map(networks.transform, viewed(society, members[best[0]], names).values())]
             return torch.stack([answer(network, rows, view) for view in functions]).mean(0), len(functions)
 
         return mean(test, max([VIEWS, ["shift"]], key=lambda names: accuracy(mean(val, names)[0], val)))

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from experiments.outputs import CachedOutputs
 from experiments.rules.peers import PEERS
+from logifold import Evidence, Society
 from logifold.cli.building import Run
 from logifold.cli.trainers import make_trainer
 from logifold.data.images import Images
+from logifold.members.runner import Runner
 from logifold.report.evaluation import Evaluation
 from logifold.report.methods import Methods, fit_rivals
-from logifold.society.inference.loading import Networks
-from logifold.society.society import Society
-from logifold.voting.evidence import Evidence
 from logifold.voting.rules import make_rule
 from logifold.voting.scores import accuracy_interval, paired_interval
 from logifold.voting.targets import Atlas
@@ -30,7 +29,7 @@ def part_rows(images: Images) -> dict[str, Tensor]:
 
 def member_logits(run: Run, society: Society, cache: Path) -> dict[str, Tensor]:
     """The (rows, targets) test logits of all who vote. Equal weights run once on each data set."""
-    networks, members, test = Networks(society), society.members, run.data.test
+    networks, members, test = Runner(society), society.members, run.data.test
     networks.to(make_trainer(run.settings.trainer).strategy.root_device)
     parts = [
         CachedOutputs(run.data.replace(test=test.select(rows)), cache) for rows in part_rows(test).values()

@@ -15,7 +15,7 @@ from experiments import datasets
 from experiments.one_run.projects import PROJECTS, Model, Project, Rows, cnn, loader, trainer
 from experiments.shift.changes import IMAGES, TEXT
 from logifold import Evidence, Harvest, Society
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
 
 SHIFTED_ROWS = 2000
 #: Fashion-MNIST's first six classes are known, and the others are held out.
@@ -48,7 +48,7 @@ def six_classes() -> nn.Module:
     return nn.Sequential(*list(cnn(1, True).children())[:-1], nn.Linear(576, KNOWN))
 
 
-def train(name: str, images: Path, folder: str) -> tuple[Society, Networks, Rows, Tensor]:
+def train(name: str, images: Path, folder: str) -> tuple[Society, Runner, Rows, Tensor]:
     """A society of two runs with their means, its test rows, and inputs of unknown classes."""
     project = PROJECTS[name]
     if name == "fashion":
@@ -65,13 +65,13 @@ def train(name: str, images: Path, folder: str) -> tuple[Society, Networks, Rows
     return society, networks, splits[2], strangers[torch.randperm(len(strangers))[:SHIFTED_ROWS]]
 
 
-def _harvest(project: Project, splits: list[Rows], folder: str) -> tuple[Society, Networks]:
+def _harvest(project: Project, splits: list[Rows], folder: str) -> tuple[Society, Runner]:
     society = Society(folder, range(int(splits[0].labels.max()) + 1))
     L.seed_everything(0, verbose=False)
     for run in "ab":
         harvest = Harvest(society, run, keep=2, average=True)
         trainer(harvest, epochs=15).fit(Model(project), loader(splits[0], True), loader(splits[1]))
-    return society, Networks(society, dict.fromkeys("ab", partial(Model, project)))
+    return society, Runner(society, dict.fromkeys("ab", partial(Model, project)))
 
 
 def _cached(file: Path, make: Callable[[str], T]) -> T:

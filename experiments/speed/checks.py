@@ -12,8 +12,7 @@ from unittest.mock import patch
 
 from experiments.speed.timing import Record
 from logifold.cli import main
-from logifold.training.harvest import callback
-from logifold.training.harvest.early_check import EarlyCheck
+from logifold.society.run import Run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,7 +34,7 @@ def measure(settings: Namespace) -> Record:
 
         return patch.object(holder, name, call)
 
-    checks = {callback: ("check_run",), EarlyCheck: ("__init__", "see", "live", "copied")}
+    checks = {Run: ("__init__", "_validate")}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for holder, names in checks.items():
             for name in names:

@@ -14,17 +14,14 @@ from torch import Tensor
 
 from experiments.speed.peer import voting_classifier
 from experiments.speed.timing import Record, ratio, spread
+from logifold import Evidence, LogifoldModule, Society
 from logifold.cli.config import RunSettings
 from logifold.cli.data_record import settings_with_data
 from logifold.data.load import load_data
 from logifold.deploy import compress
-from logifold.society.inference.bodies import shared_bodies
-from logifold.society.inference.chunk import Chunk
-from logifold.society.inference.loading import Networks
-from logifold.society.society import Society
-from logifold.training.module import LogifoldModule
+from logifold.members.chunk import Chunk, Voters
+from logifold.members.runner import Runner
 from logifold.voting.baselines import class_probabilities
-from logifold.voting.evidence import Evidence
 from logifold.voting.ranking import rank
 from logifold.voting.scores import paired_interval
 from logifold.voting.targets import flat_target
@@ -95,16 +92,15 @@ def measure(settings: argparse.Namespace) -> Record:
 
 def _methods(society: Society, best: str, sample: Tensor, settings: argparse.Namespace) -> dict[str, Method]:
     """Every method runs the same modules, unfolded and uncompiled, on batches of the same size."""
-    evidence, networks = society.evidence(), Networks(society)
+    evidence, networks = society.evidence(), Runner(society)
     members = {name: society.members[name] for name in evidence.atlas.charts}
-    rule, bodies = society.fit(), shared_bodies(networks, members, sample)
+    rule = society.fit()
+    voters = Voters(networks, members)
     peer = voting_classifier(networks, members.values(), settings.peers)
     network = cache(lambda name: networks.copy(members[name]))
 
     def everyone(images: Tensor) -> Tensor:
-        return rule.vote(
-            Chunk(networks, members, bodies, images.split(BATCH), keep=True).logits(CPU)
-        ).prediction
+        return rule.vote(Chunk(voters, images.split(BATCH), keep=True).logits(CPU)).prediction
 
     def alone(name: str, images: Tensor) -> Tensor:
         logits = torch.cat([network(name)(batch) for batch in images.split(BATCH)])
@@ -112,7 +108,7 @@ def _methods(society: Society, best: str, sample: Tensor, settings: argparse.Nam
 
     def lazily(module: LogifoldModule, images: Tensor) -> Tensor:
         module._refresh()
-        return module._vote(list(images.split(BATCH)), keep=True).prediction
+        return module._chunk(list(images.split(BATCH)), keep=True).vote(module._placed_rule()).prediction
 
     methods: dict[str, Method] = {
         "compressed": partial(lazily, LogifoldModule(society, committee="fast")),

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from logifold.society.inference.loading import Networks
-from logifold.society.member import Member
+from logifold.members.member import Member
+from logifold.members.runner import Runner
 from logifold.voting.targets import owners, resolve_targets
 
 REQUIREMENT = "torchensemble==0.2.0"
@@ -26,7 +26,7 @@ class _OverAllClasses(nn.Module):
         return self.network(inputs)[:, self.output] + self.offset
 
 
-def voting_classifier(networks: Networks, members: Iterable[Member], folder: Path) -> nn.Module:
+def voting_classifier(networks: Runner, members: Iterable[Member], folder: Path) -> nn.Module:
     """Maps inputs to (rows, classes) probabilities. The package is installed into ``folder`` once."""
     if not (folder / "torchensemble").is_dir():
         install = ["pip", "install", "--quiet", "--no-deps", "--target", str(folder), REQUIREMENT]
@@ -34,7 +34,8 @@ def voting_classifier(networks: Networks, members: Iterable[Member], folder: Pat
     sys.path.append(str(folder))
     from torchensemble import VotingClassifier
 
-    classes, estimators = networks.society.classes, []
+    classes = networks.society.classes  # type: ignore[attr-defined]
+    estimators = []
     for member in members:
         network, complete = networks.copy(member), member.targets == [[name] for name in classes]
         owner = owners(resolve_targets(classes, member.targets, member.name), len(classes))

@@ -14,15 +14,13 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from experiments.speed.timing import Record, ratio, spread
+from logifold import Chart, Harvest, Society
 from logifold.cli.config import RunSettings
 from logifold.cli.profiles import read_run
 from logifold.cli.trainers import make_trainer
 from logifold.data.images import ImageData
 from logifold.data.load import load_data
 from logifold.models import build_network
-from logifold.society.society import Society
-from logifold.training.chart import Chart
-from logifold.training.harvest.callback import Harvest
 from logifold.training.recipe import Recipe, best_precision, configure
 
 QUIET = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "enable_progress_bar": False}
@@ -61,7 +59,7 @@ def _harvest(chart: Chart, data: ImageData) -> Record:
         def call(*arguments: Any, **options: Any) -> None:
             start = now()
             hook(*arguments, **options)
-            inside[harvest.name] += now() - start
+            inside[harvest.options.name] += now() - start
 
         return call
 

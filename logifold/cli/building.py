@@ -21,7 +21,7 @@ from logifold.cli.trainers import TrainerSettings, voting_trainer
 from logifold.data.images import ImageData
 from logifold.data.load import load_data
 from logifold.errors import LogifoldError
-from logifold.society.inference.loading import Build
+from logifold.members.runner import Build
 from logifold.society.membership import Committee
 from logifold.society.society import Society
 from logifold.training.folds import Folds

@@ -18,14 +18,14 @@ from logifold.cli.trainers import make_trainer
 from logifold.data.images import ImageData
 from logifold.errors import LogifoldError
 from logifold.files import fingerprint
+from logifold.members.member import Lineage, check_name
 from logifold.models import build_network, describe_network, prime_network
 from logifold.models.views import plan_views
-from logifold.society.admission.keep import Keep
-from logifold.society.member import Lineage, check_name
+from logifold.society.folds import Fold
+from logifold.society.keep import Keep
 from logifold.society.society import Society
 from logifold.training.chart import Chart
-from logifold.training.folds import Fold
-from logifold.training.harvest.callback import Harvest
+from logifold.training.harvest import Harvest
 from logifold.training.ranks import on_rank_zero
 from logifold.training.recipe import Recipe
 from logifold.voting.targets import Atlas, name_targets, resolve_targets
@@ -110,10 +110,10 @@ def train_chart(
     if settings.compile:
         chart.net.compile()
 
-    lineage = Lineage(
-        "harvest", settings={"recipe": asdict(plan.recipe), "rows": len(rows), "seed": settings.seed}
-    )
-    harvest = Harvest(society, plan.name, keep=plan.keep, fold=fold, **plan.options)._as(run_id, lineage)
+    harvest = Harvest(society, plan.name, keep=plan.keep, fold=fold, **plan.options)
+    harvest.planned_run_id = run_id
+    harvest.options.recipe = asdict(plan.recipe)
+    harvest.options.lineage = Lineage("harvest", settings={"rows": len(rows), "seed": settings.seed})
     checkpoint = ModelCheckpoint(folder, "latest", enable_version_counter=False)
     resume = folder / "latest.ckpt" if (folder / "latest.ckpt").exists() else None
 

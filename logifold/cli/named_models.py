@@ -15,7 +15,7 @@ from logifold.errors import LogifoldError, listing
 if TYPE_CHECKING:
     from torch import nn
 
-    from logifold.society.member import Member
+    from logifold.members.member import Member
     from logifold.society.society import Society
 
 LIBRARY = re.compile("(torchvision|timm|hf):.*")
@@ -80,25 +80,30 @@ def running(who: str, remedy: str) -> Iterator[None]:
 
 def input_shape(member: "Member") -> list[int] | None:
     """[channels, height, width], if the member is known to take such images in 0..1."""
-    network = (member.fold(0) if member.n_folds else member).network or {}
-    own = network.get("shape") if all(step["name"] in ("mirror", "shift") for step in member.steps) else None
-    return member.lineage.settings.get("shape") or own
+    if not member.bodies:
+        return None
+    body = member.body
+    is_unchanged = all(step["name"] in ("mirror", "shift") for step in body.steps)
+    return body.shape or (body.network.get("shape") if is_unchanged else None)
 
 
 def read_build(typed: dict[str, str], society: "Society", voters: "list[Member]") -> dict[str, Any]:
     """The networks that the user names. What a society says of a member's origin is only ever a hint."""
-    from logifold.models.views import own_views
+    from logifold.models.building import build_keys
+    from logifold.models.views import function_keys
 
     runs = {member.run: member for member in society.members.values()}
-    views = {name for member in society.members.values() for name in own_views(member.transform)}
-    if unknown := [run for run in typed if run not in runs and run not in views]:
+    functions = {
+        key
+        for member in society.members.values()
+        for body in member.bodies
+        for key in function_keys(body.steps)
+    }
+    if unknown := [run for run in typed if run not in runs and run not in functions]:
         raise LogifoldError(f"`build` names {listing(unknown)}, but the society's runs are {listing(runs)}.")
-    for member in voters:
-        network = (member.fold(0) if member.n_folds else member).network or {}
-        run = network["run"] if network.get("name") == "custom" else member.preprocessing[1]
-        if run := next(
-            (name for name in (run, *own_views(member.transform)) if name and name not in typed), None
-        ):
+    for member in (voter for voter in voters if voter.bodies):
+        needed = [*sorted(build_keys(member.body.network)), *function_keys(member.body.steps)]
+        for run in (key for key in needed if key not in typed):
             model = member.lineage.settings.get("model", "module:function")
             setting = (
                 f"build.{run}={model}" if run.replace("-", "_").isidentifier() else f"build={ {run: model} }"
@@ -109,7 +114,7 @@ def read_build(typed: dict[str, str], society: "Society", voters: "list[Member]"
             )
     build = {name: imported(text) for name, text in typed.items() if name not in runs}
     for run, text in ((run, text) for run, text in typed.items() if run in runs):
-        outputs = (runs[run].merge or {}).get("width", len(runs[run].targets))
-        size = runs[run].lineage.settings.get("size")
-        build[run] = named_network(text, False, outputs, input_shape(runs[run]), size)
+        member = runs[run]
+        size = member.body.size if member.bodies else None
+        build[run] = named_network(text, False, member.width, input_shape(member), size)
     return build

@@ -12,11 +12,11 @@ from logifold.data.images import ImageData, Images
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.engine.training import Training
 from logifold.files import fingerprint, tensor_digest
-from logifold.society.admission.epochs import claim_label, offer
-from logifold.society.admission.joining import Answers, enrol
-from logifold.society.admission.keep import Keep
-from logifold.society.inference.loading import Networks
-from logifold.society.member import Member
+from logifold.members.member import Member
+from logifold.members.runner import Runner
+from logifold.society.admitting import Answers, admit
+from logifold.society.keep import Keep
+from logifold.society.series import Series
 from logifold.society.society import Society
 from logifold.training.recipe import Recipe
 from logifold.voting.targets import owners, resolve_targets
@@ -99,14 +99,13 @@ class Sharing:
                 members = self._usable(source, entry, plan) if entry else []
             if not members:
                 continue
-            label, networks = claim_label(self.society, plan.name, run_id), self._networks(source)
+            series = Series(self.society, plan.name, run_id, keep)
+            runner = self._runner(source)
+            copied = {member.tag for member in self.society.members.values() if member.run_id == run_id}
             for member in members:
-                name = f"{label}/{member.name.rpartition('/')[2]}"
-                if name not in self.society.members:
-                    same = entry["validation"] == self._validation
-                    answers = self._answers(networks, member, same)
-                    weights = source.weights(member)
-                    offer(self.society, replace(member, name=name, run_id=run_id), answers, weights, keep)
+                if member.tag not in copied:
+                    answers = self._answers(source, runner, member, entry["validation"] == self._validation)
+                    series.offer(member, answers, [source.weights(member)])
             self.record(plan, run_id, entry["seconds"])
             return source
         return None
@@ -115,14 +114,26 @@ class Sharing:
         """Add another society's active members as the run ``name``, answering on this validation set."""
 
         def copy() -> None:
-            networks, same = self._networks(source), _content(theirs.val) == self._validation
+            runner = self._runner(source)
+            has_same_rows = _content(theirs.val) == self._validation
             members = source.members
             for member in (members[active] for active in source.active):
                 parents = [f"{name}/{parent}" for parent in member.lineage.parents]
-                lineage = replace(member.lineage, parents=parents)
-                renamed = replace(member, name=f"{name}/{member.name}", run=name, lineage=lineage)
-                answers = self._answers(networks, member, same)
-                enrol(self.society, renamed, answers, source.weights(member), quiet=True)
+                renamed = replace(
+                    member,
+                    name=f"{name}/{member.name}",
+                    run=name,
+                    label=member.label and f"{name}/{member.label}",
+                    lineage=replace(member.lineage, parents=parents),
+                )
+                weights = [source.read_tensors(body.weights) for body in member.bodies]
+                admit(
+                    self.society,
+                    renamed,
+                    self._answers(source, runner, member, has_same_rows),
+                    weights,
+                    quiet=True,
+                )
             mark_finished(self.society, f"include {name}", name)
 
         self.agree(copy)
@@ -157,17 +168,15 @@ class Sharing:
         whole = {member.epoch for member in members} == wanted and all(map(source.is_whole, members))
         return members if whole else []
 
-    def _networks(self, source: Society) -> Networks:
-        networks = Networks(source)
-        networks.to(make_trainer(self.settings.trainer).strategy.root_device)
-        return networks
+    def _runner(self, source: Society) -> Runner:
+        return Runner(source, device=make_trainer(self.settings.trainer).strategy.root_device)
 
-    def _answers(self, networks: Networks, member: Member, same_rows: bool) -> Answers:
-        is_trained = same_rows and networks.society.was_trained([member])
+    def _answers(self, source: Society, runner: Runner, member: Member, same_rows: bool) -> Answers:
+        is_trained = same_rows and source.was_trained([member])
         if same_rows:
-            known = networks.society.evidence([member.name]).logits[member.name]
+            known = source.evidence([member.name]).logits[member.name]
         else:
-            known = networks.outputs(member, (images for images, _ in self.data.val_dataloader())).cpu()
+            known = runner.logits(member, (images for images, _ in self.data.val_dataloader())).cpu()
         return Answers(known, self.data.val.labels, self.data.val.sample_ids, is_trained)
 
 

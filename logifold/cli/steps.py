@@ -18,7 +18,7 @@ from logifold.errors import LogifoldError, listing, suggestion
 from logifold.evolution.engine.training import Training
 from logifold.evolution.registry import all_operations
 from logifold.files import fingerprint
-from logifold.society.member import Member, check_name
+from logifold.members.member import Member, check_name
 from logifold.society.society import Society
 from logifold.training.recipe import Recipe
 from logifold.voting.targets import Atlas, resolve_targets

@@ -14,10 +14,11 @@ from torch.utils.data import DataLoader
 
 from logifold.deploy.costs import measure_costs, total_cost
 from logifold.errors import LogifoldError, listing
-from logifold.models.calling.batches import count_inputs, tensors_in
+from logifold.members.chunk import Voters
+from logifold.members.member import check_name
+from logifold.members.runner import Build, Runner
+from logifold.models.batches import count_inputs, tensors_in
 from logifold.society.cascades import save_cascade
-from logifold.society.inference.loading import Build, Networks
-from logifold.society.member import check_name
 from logifold.society.membership import Committee
 from logifold.society.society import Society
 from logifold.voting.cascade.rule import Cascade
@@ -129,7 +130,11 @@ def compress(
     if (inputs is None) == (costs is None):
         raise LogifoldError("Give either a batch of `inputs` to time the members on, or their `costs`.")
     if costs is None:
-        if isinstance(inputs, DataLoader) or not tensors_in(inputs) or not count_inputs(inputs):
+        if (
+            isinstance(inputs, DataLoader)
+            or (not hasattr(inputs, "__len__") and not tensors_in(inputs))
+            or not count_inputs(inputs)
+        ):
             raise LogifoldError("`inputs` must be one batch of raw inputs, as `LogifoldModule` is called on.")
         evidence, measured = _timed(society, committee, inputs, build, check_device(device))
     else:
@@ -233,11 +238,12 @@ def _timed(
     society: Society, committee: Committee, inputs: Any, build: Build | None, device: torch.device
 ) -> tuple[Evidence, dict[str, Cost]]:
     """The evidence of the members that can be run, and what each takes."""
-    networks = Networks(society, build)
-    networks.to(device)
-    evidence = society.evidence(networks.runnable(society.select(committee))).sound()
+    runner = Runner(society, build, device=device)
+    evidence = society.evidence(runner.runnable(society.select(committee))).sound()
     members = society.members
-    return evidence, measure_costs(networks, {name: members[name] for name in evidence.atlas.charts}, inputs)
+    return evidence, measure_costs(
+        Voters(runner, {name: members[name] for name in evidence.atlas.charts}), inputs
+    )
 
 
 def _given_costs(society: Society, names: list[str], costs: Mapping[str, float]) -> dict[str, Cost]:

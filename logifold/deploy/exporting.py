@@ -15,31 +15,28 @@ from torch import Tensor
 
 from logifold.deploy.compression import check_device
 from logifold.deploy.graphs import SUFFIXES, Graphs
-from logifold.deploy.networks import MemberGraphs, as_batch, by_key
+from logifold.deploy.networks import Key, MemberGraphs, as_batch
 from logifold.deploy.rules import trace_rule
 from logifold.deploy.runner import FORMAT, Committee
 from logifold.errors import LogifoldError, listing
 from logifold.files import local_path
-from logifold.models.calling.batches import take_inputs
+from logifold.members.runner import Build, Runner
 from logifold.report.output_folder import fill_folder, require_free
 from logifold.report.results import write_files
 from logifold.society.cascades import changed_since, compressed_committees
-from logifold.society.inference.loading import Build
 from logifold.society.membership import Committee as Voters
 from logifold.society.society import Society
 from logifold.voting.outputs import LazyLogits
 from logifold.voting.rule import Rule
 from logifold.voting.rules import DEFAULT_RULE
 
-#: The rows on which an export is compared with the society.
-CHECKED_ROWS = 32
 #: Stands for the committee ``fast`` while that is up to date. No committee can have this name.
 DEFAULT_COMMITTEE = ""
 
 
 def export(
     society: Society | str | PathLike[str],
-    inputs: Tensor | Mapping[str, Tensor] | tuple[Tensor, ...],
+    inputs: Any,
     out: str | PathLike[str],
     committee: Voters = DEFAULT_COMMITTEE,
     *,
@@ -53,7 +50,7 @@ def export(
 
     Args:
         society: A society, or its folder.
-        inputs: A batch of raw inputs. It fixes their type, and their shape but for the rows and the tokens.
+        inputs: A batch, or its raw inputs. It fixes their type, and their shape but for the rows and tokens.
         out: The folder. If anything fails, an earlier export there stays whole. Only an export's own
             files are replaced or deleted.
         committee: The name given to `compress`, any other committee, or ``None`` for all the active members.
@@ -69,24 +66,20 @@ def export(
     committee = resolve_committee(society, committee)
     folder = check_export_folder(out)
     device = check_device(device)
-    parts = by_key(inputs).values()
-    # A list is how a loader gives inputs and labels together.
-    if isinstance(inputs, list) or not all(isinstance(x, Tensor) and x.ndim and len(x) for x in parts):
-        raise LogifoldError("`inputs` must be a batch of raw inputs: a tensor, or a dict or tuple of them.")
     if isinstance(rule, Rule) and rule.goal.adapts:
         raise LogifoldError(
             "An export answers each batch alone, so it cannot adapt. Estimate the mix once, and give that "
             "vote's `prior`, or prior.json, as the prior."
         )
-    sample = take_inputs(inputs, torch.arange(min(CHECKED_ROWS, *map(len, parts))))
     with society.snapshot(weights=True):
-        members = MemberGraphs(society, build)
+        runner = Runner(society, build)
         if committee not in compressed_committees(society):
-            committee = members.runnable(society.select(committee))
+            committee = runner.runnable(society.select(committee))
         fitted = society.fit(rule, accuracy, committee)
         graphs = Graphs(format)
         plan = trace_rule(fitted, graphs)
-        ways, plan["inputs"] = members.trace([stage["member"] for stage in plan["stages"]], sample, graphs)
+        members = MemberGraphs(runner, [stage["member"] for stage in plan["stages"]], inputs)
+        ways, plan["inputs"] = members.trace(graphs)
         for stage in plan["stages"]:
             stage |= ways[stage["member"]]
         plan |= {
@@ -102,7 +95,7 @@ def export(
         contents["committee.json"] = json.dumps(plan, indent=1).encode()
         with tempfile.TemporaryDirectory() as trial:
             write_files(Path(trial), contents)
-            _compare(Path(trial), fitted, members, sample)
+            _compare(Path(trial), fitted, members)
     fill_folder(folder, contents, "an export")
     return folder
 
@@ -154,15 +147,14 @@ def _require_committee(society: Society, committee: Voters) -> None:
         ) from error
 
 
-def _compare(folder: Path, rule: Rule, members: MemberGraphs, inputs: Any) -> None:
+def _compare(folder: Path, rule: Rule, members: MemberGraphs) -> None:
     """Load the export as its user will. Try the batch, one row of it, and fewer tokens."""
     try:
         committee = Committee(folder)
-        batches = [inputs, take_inputs(inputs, torch.arange(1))]
+        sample = members.inputs.sample
+        batches = [sample, {key: tensor[:1] for key, tensor in sample.items()}]
         if free := [wanted["key"] for wanted in committee.plan["inputs"] if wanted["shape"] == [None]]:
-            batches.append(
-                as_batch({key: x[:, :-1] if key in free else x for key, x in by_key(inputs).items()})
-            )
+            batches.append({key: tensor[:, :-1] if key in free else tensor for key, tensor in sample.items()})
         for batch in batches:
             _compare_batch(committee, rule, members, batch)
     except LogifoldError:
@@ -172,13 +164,16 @@ def _compare(folder: Path, rule: Rule, members: MemberGraphs, inputs: Any) -> No
         raise _refusal(f"cannot be loaded and run ({cause})", "network or rule") from error
 
 
-def _compare_batch(committee: Committee, rule: Rule, members: MemberGraphs, batch: Any) -> None:
+def _compare_batch(
+    committee: Committee, rule: Rule, members: MemberGraphs, tensors: Mapping[Key, Tensor]
+) -> None:
+    batch = as_batch(tensors)
     ask, n_rows = committee.asker(batch)
     logits = {
         stage["member"]: torch.tensor(ask(stage, np.arange(n_rows))) for stage in committee.plan["stages"]
     }
     for name, values in logits.items():
-        if members.differs(name, batch, values):
+        if members.differs(name, tensors, values):
             raise _refusal(f"of {name!r} does not give that member's outputs", "network")
     # On the export's own logits, so that a row at a threshold falls on the same side in both.
     vote = rule.vote(LazyLogits(rule.atlas.charts, n_rows, lambda name, rows: logits[name][rows]))

@@ -1,6 +1,5 @@
 """The members' half of an export: from raw inputs to each one's logits."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,97 +9,133 @@ from torch.export import Dim
 
 from logifold.deploy.graphs import EXAMPLE_ROWS, Graphs
 from logifold.errors import LogifoldError
-from logifold.models.calling.batches import items_of
-from logifold.models.composite import read_logits
-from logifold.society.inference.bodies import shared_bodies
-from logifold.society.inference.checking import differ
-from logifold.society.inference.loading import Build, Networks
-from logifold.society.inference.running import run_member
-from logifold.society.member import Member
-from logifold.society.society import Society
+from logifold.members.checking import differ
+from logifold.members.chunk import Voters
+from logifold.members.member import Head, Member, Transform
+from logifold.members.runner import Runner
+from logifold.models.batches import has_rows, items_of, part_at, parts_of, take_inputs, with_part
+from logifold.models.layout import selection_of
 from logifold.voting.outputs import without_minus_infinity
 
-#: Where an input lies in a batch: a key of a dict, a position in a tuple, or ``None`` for a lone tensor.
+#: What the runner calls an input: a name, a position in a tuple, or ``None`` for a lone tensor.
 Key = str | int | None
+#: The rows on which an export is compared with the society.
+CHECKED_ROWS = 32
 
 
-def by_key(inputs: Any) -> dict[Key, Any]:
-    """A batch's parts."""
-    return items_of(inputs) or {None: inputs}
+class Inputs:
+    """The tensors that some members need of a batch, under the keys by which the runner takes them.
+
+    Attributes:
+        sample: By key, the first rows of each.
+    """
+
+    def __init__(self, voters: Voters, given: Any) -> None:
+        inputs = voters.inputs(given)
+        self._layout = next(iter(voters.members.values())).body.call.layout
+        if not isinstance(inputs, Mapping | list | tuple) and items_of(inputs) and self._layout is not None:
+            inputs = {key: part_at(inputs, [key]) for key, _ in self._layout.inputs}
+        leaves = {path: leaf for path, leaf in parts_of(inputs) if not items_of(leaf)}
+        are_tensors = all(isinstance(leaf, Tensor) and leaf.ndim and len(leaf) for leaf in leaves.values())
+        # Where no member tells, a list is how a loader gives inputs and labels together.
+        if not are_tensors or (isinstance(inputs, list) and self._layout is None):
+            raise LogifoldError(
+                "`inputs` must be a batch of raw inputs: a tensor, or a dict or tuple of them."
+            )
+        if not has_rows(inputs) or not all(member.body.call.by_rows for member in voters.members.values()):
+            raise LogifoldError(
+                "An export routes single rows, so each input must have one entry for each row, as a batch of "
+                "graphs has not. Serve these members with LogifoldModule."
+            )
+        self._nesting = take_inputs(inputs, torch.arange(min(CHECKED_ROWS, len(next(iter(leaves.values()))))))
+        self._paths: dict[Key, Any] = dict(map(tuple, selection_of(list(leaves))))
+        self.sample = {key: part_at(self._nesting, path) for key, path in self._paths.items()}
+
+    def nested(self, tensors: Mapping[Key, Tensor]) -> Any:
+        """Some tensors by key, as the members take them."""
+        inputs = self._nesting
+        for key, path in self._paths.items():
+            inputs = with_part(inputs, path, tensors[key])
+        return inputs
+
+    def place(self, key: Key) -> list[Any] | None:
+        """Where an input is in a whole batch, if that is known."""
+        path = self._paths[key]
+        for name, start in self._layout.inputs if self._layout else ():
+            if name is None or path[:1] == [name]:
+                return [*start, *path[name is not None :]]
+        return None
 
 
 def as_batch(tensors: Mapping[Key, Tensor]) -> Any:
-    """The inverse of `by_key`."""
+    """Some tensors by key, as the runner takes them."""
     if None in tensors:
         return tensors[None]
     return tuple(tensors.values()) if 0 in tensors else tensors
 
 
 class MemberGraphs:
-    """Traces a society's members, and checks the result against them."""
+    """Traces some members on a batch, and checks the result against them."""
 
-    def __init__(self, society: Society, build: Build | None) -> None:
-        self._networks = Networks(society, build)
-        self._members = society.members
+    def __init__(self, runner: Runner, names: Sequence[str], batch: Any) -> None:
+        everyone = runner.society.members
+        self._runner = runner
+        self._voters = Voters(runner, {name: everyone[name] for name in names})
+        for name in names:
+            if obstacle := runner.obstacle(everyone[name]):
+                raise LogifoldError(
+                    f"The member {name!r} cannot be exported: {obstacle}. Choose a committee without it."
+                )
+        self.inputs = Inputs(self._voters, batch)
 
-    def runnable(self, names: Sequence[str]) -> list[str]:
-        """Those of the members that can be run."""
-        return self._networks.runnable(list(names))
+    def differs(self, name: str, tensors: Mapping[Key, Tensor], logits: Tensor) -> bool:
+        """Whether the member gives other (rows, targets) logits on some inputs, beyond rounding."""
+        member = self._voters.members[name]
+        return bool(differ(member, self._runner.logits(member, [self.inputs.nested(tensors)]), logits))
 
-    def differs(self, name: str, inputs: Any, logits: Tensor) -> bool:
-        """Whether the member gives other (rows, targets) logits on a batch, beyond rounding."""
-        member = self._members[name]
-        return bool(differ(member, self._networks.logits(member, [inputs]), logits))
-
-    def trace(
-        self, names: Sequence[str], inputs: Any, graphs: Graphs
-    ) -> tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]:
+    def trace(self, graphs: Graphs) -> tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]:
         """Add the members' graphs, and return how the runner runs each member and what inputs it takes.
 
         A member has ``networks``, each of which runs once on a row however many members name it. Its ``head``
         takes all their outputs, end to end, and gives the logits. Without one, the only output is the logits.
         """
-        members = {name: self._members[name] for name in names}
-        for name, member in members.items():
-            if obstacle := self._networks.obstacle(member):
-                raise LogifoldError(
-                    f"The member {name!r} cannot be exported: {obstacle}. Choose a committee without it."
-                )
         example = {
             key: torch.zeros(EXAMPLE_ROWS, *tensor.shape[1:], dtype=tensor.dtype)
-            for key, tensor in by_key(inputs).items()
+            for key, tensor in self.inputs.sample.items()
         }
         tokens = _token_inputs(example)
         free = [{0: Dim.DYNAMIC, 1: Dim.AUTO} if key in tokens else {0: Dim.DYNAMIC} for key in example]
-        bodies = shared_bodies(self._networks, members, inputs)
-        uses = Counter(bodies.values())
-        files: dict[object, str] = {}
+        sample = self.inputs.nested(self.inputs.sample)
+        shares = self._voters.shares(sample)
+        files: dict[str, str] = {}
         plans = {}
-        for name, member in members.items():
+        for name, member in self._voters.members.items():
             refusal = (
                 f"The member {name!r} cannot be exported ({{cause}}). Its network and preprocessing must "
                 "take these inputs and must not branch on their values. Change it, or compress without it."
             )
-            network = self._networks.copy(member)
-            body = bodies.get(name)
+            network = self._runner.copy(member)
+            share = shares.get(name)
             head = None
-            if body is not None and uses[body] > 1:
-                layer = network.get_submodule(body.head)
-                assert isinstance(layer, nn.Linear)
-                network.set_submodule(body.head, nn.Identity())
-                features = torch.zeros(EXAMPLE_ROWS, layer.in_features)
+            if share is not None:
+                layers = nn.Sequential(*map(network.get_submodule, share.layers)).float()
+                for path in share.layers:
+                    network.set_submodule(path, nn.Identity())
+                features = torch.zeros(EXAMPLE_ROWS, self._runner.features(member, share, [sample]).shape[1])
                 head = graphs.add(
-                    "head", _Head(layer.float(), member), [features], [{0: Dim.DYNAMIC}], refusal
+                    "head", _Layers(layers, member.head), [features], [{0: Dim.DYNAMIC}], refusal
                 )
-            key = body if head else name
+            key = name if share is None else share.key
             if key not in files:
-                whole = _Network(network, member, self._networks.transform(member), list(example), bool(head))
+                transform = self._runner.transform(member)
+                whole = _Network(network, member.as_one_network(), transform, self.inputs, bare=bool(share))
                 files[key] = graphs.add("network", whole, list(example.values()), free, refusal)
             plans[name] = {"networks": [files[key]], "head": head}
         any_width = set.intersection(*(graphs.free_widths[file] for file in files.values()))
         wanted = [
             {
                 "key": key,
+                "place": self.inputs.place(key),
                 "shape": [None] if position in any_width else tensor.shape[1:],
                 "dtype": str(tensor.dtype).removeprefix("torch."),
             }
@@ -113,35 +148,35 @@ class _Network(nn.Module):
     """From raw inputs to a member's float32 logits, or with ``bare`` to its body's features."""
 
     def __init__(
-        self, network: nn.Module, member: Member, transform: Any, keys: list[Key], bare: bool
+        self, network: nn.Module, member: Member, transform: Transform | None, inputs: Inputs, bare: bool
     ) -> None:
         super().__init__()
         self.network = network
         self.member = member
         self.transform = transform
-        self.keys = keys
+        self.inputs = inputs
         self.bare = bare
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        inputs = as_batch(dict(zip(self.keys, tensors, strict=True)))
-        outputs = run_member(self.member, self.network, inputs, self.transform)
-        return outputs.float() if self.bare else _logits(outputs, self.member)
+        inputs = self.inputs.nested(dict(zip(self.inputs.sample, tensors, strict=True)))
+        outputs = self.member.body.run(self.network, inputs, self.transform)
+        return outputs.float() if self.bare else _logits(outputs, self.member.head)
 
 
-class _Head(nn.Module):
+class _Layers(nn.Module):
     """From a body's features to a member's logits."""
 
-    def __init__(self, layer: nn.Module, member: Member) -> None:
+    def __init__(self, layers: nn.Module, head: Head) -> None:
         super().__init__()
-        self.layer = layer
-        self.member = member
+        self.layers = layers
+        self.head = head
 
     def forward(self, *features: Tensor) -> Tensor:
-        return _logits(self.layer(*features), self.member)
+        return _logits(self.layers(*features), self.head)
 
 
-def _logits(outputs: Tensor, member: Member) -> Tensor:
-    return without_minus_infinity(read_logits(outputs, member.kind, member.merge).float())
+def _logits(outputs: Tensor, head: Head) -> Tensor:
+    return without_minus_infinity(head(outputs).float())
 
 
 def _token_inputs(example: Mapping[Key, Tensor]) -> list[Key]:

@@ -9,6 +9,8 @@ All the arithmetic lies in the graphs. This file loads them, and sends each row 
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import reduce
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -48,14 +50,14 @@ class Committee:
             places |= dict.fromkeys([stage.get("gate"), stage.get("update")], "cpu")
         self._graphs = {file: _load(folder / file, place) for file, place in places.items() if file}
 
-    def __call__(self, inputs: Any) -> dict[str, Any]:
-        """Vote on an array of inputs, or a dict or tuple of arrays.
+    def __call__(self, inputs: Any = None, **keywords: Any) -> dict[str, Any]:
+        """Vote on an array of inputs, a dict or tuple of arrays, or a whole batch.
 
         Returns ``names``, ``prediction``, ``confidence`` and ``accepted``, each (rows,), and the
         (rows, classes) ``probabilities``. Where the society's `Vote` has them, there are also the (rows,)
         ``strangeness`` and ``disagreement``, and the (rows, classes) masks ``class_set`` and ``safe_target``.
         """
-        ask, n_rows = self.asker(inputs)
+        ask, n_rows = self.asker(keywords if inputs is None else inputs)
         fields = self.plan["answers"]
         if not n_rows:
             values = [np.zeros((0, *field["shape"]), field["dtype"]) for field in fields.values()]
@@ -102,17 +104,28 @@ class Committee:
 
         return ask, len(arrays[0])
 
+    def _parts(self, inputs: Any) -> list[Any]:
+        """The inputs, from those alone or from their places in a whole batch."""
+        wanted = self.plan["inputs"]
+        keys = [each["key"] for each in wanted]
+        items = _items(inputs)
+        if len(keys) == 1 and not items:
+            return [inputs]
+        if all(key in items for key in keys) and (isinstance(keys[0], str) or len(items) == len(keys)):
+            return [items[key] for key in keys]
+        with suppress(KeyError, TypeError):
+            return [reduce(lambda part, key: _items(part)[key], each["place"], inputs) for each in wanted]
+        if len(keys) == len(items) == 1 and keys[0] is None:
+            return list(items.values())
+        if isinstance(keys[0], str):
+            raise ValueError(f"The inputs must be a dict with the key {', '.join(map(repr, keys))}.")
+        raise ValueError(f"The inputs must be a tuple of {len(keys)} arrays.")
+
     def _arrays(self, inputs: Any) -> list[np.ndarray]:
         arrays = []
-        for wanted in self.plan["inputs"]:
-            key = wanted["key"]
+        for wanted, given in zip(self.plan["inputs"], self._parts(inputs), strict=True):
             shape = tuple(wanted["shape"])
             dtype = np.dtype(wanted["dtype"])
-            if isinstance(key, str) and not (isinstance(inputs, Mapping) and key in inputs):
-                raise ValueError(f"The inputs must be a dict with the key {key!r}.")
-            if isinstance(key, int) and not (isinstance(inputs, tuple) and key < len(inputs)):
-                raise ValueError(f"The inputs must be a tuple of {len(self.plan['inputs'])} arrays.")
-            given = inputs if key is None else inputs[key]
             # A torch tensor may lie on another device, or carry a gradient.
             array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
             # Casting pixels of 0..255 for a network that takes 0..1 would give nonsense without a word.
@@ -128,6 +141,21 @@ class Committee:
                 raise ValueError(f"The inputs must be {dtype}, which cannot hold these values.")
             arrays.append(cast)
         return arrays
+
+
+def _items(batch: Any) -> dict[Any, Any]:
+    """A batch's parts. An array has none, even as nested lists of numbers."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    if isinstance(batch, list):
+        # A list of rows is one array, where a loader's list has parts of several shapes.
+        is_array = len({getattr(part, "shape", None) for part in batch}) <= 1 and not any(
+            isinstance(part, Mapping) for part in batch
+        )
+        return {} if is_array else dict(enumerate(batch))
+    if isinstance(batch, tuple):
+        return dict(enumerate(batch))
+    return vars(batch) if hasattr(batch, "__dataclass_fields__") else {}
 
 
 def _load(path: Path, device: str) -> Graph:

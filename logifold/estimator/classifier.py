@@ -15,9 +15,9 @@ from torch import Tensor
 
 from logifold.errors import LogifoldError, listing
 from logifold.estimator.rows import TrainingRows
-from logifold.society.admission.estimators import estimator_labels
-from logifold.society.member import check_name
-from logifold.society.rows.estimator_traces import was_fitted_on
+from logifold.members.member import check_name
+from logifold.society.adding.estimator_traces import was_fitted_on
+from logifold.society.adding.estimators import estimator_labels
 from logifold.voting.evidence import Evidence, mark_groups
 from logifold.voting.outputs import to_logits
 from logifold.voting.row_checks import require_home_rows, warn_if_chance, warn_of_rows

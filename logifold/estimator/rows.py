@@ -13,8 +13,8 @@ from sklearn.utils.validation import has_fit_parameter
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.society.folds.splitting import from_splitter, numbered, require_whole_groups
-from logifold.society.rows.estimator_traces import input_keys
+from logifold.society.adding.estimator_traces import input_keys
+from logifold.society.splitting import from_splitter, numbered, require_whole_groups
 from logifold.voting.copies import FEWEST, first_alike, has_many_copies
 from logifold.voting.row_checks import warn_of_copies
 

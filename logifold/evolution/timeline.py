@@ -4,7 +4,7 @@ from itertools import groupby
 
 from logifold.errors import listing
 from logifold.evolution.registry import all_operations
-from logifold.society.member import Member
+from logifold.members.member import Member
 from logifold.society.society import Society
 
 

@@ -11,11 +11,8 @@ from torch import nn
 from logifold.errors import LogifoldError, listing
 from logifold.limits import MAX_CLASSES
 from logifold.models import composite
-from logifold.models.calling.call import HOOK_LAYOUT
-from logifold.models.calling.copying import UncopyableError, bare_network, copy_network
-from logifold.models.calling.hooks import own_hooks
-from logifold.models.calling.state import MisfitError
-from logifold.models.folded import folded
+from logifold.models.copying import bare_network, copy_network, is_compiled
+from logifold.models.hooks import overrides
 from logifold.models.reference import vision
 from logifold.models.reference.classifier import Classifier, check_count, check_counts, check_flag
 from logifold.models.reference.fast import fast
@@ -79,7 +76,7 @@ def _composite(make: Callable[..., nn.Module], *options: str) -> Builder:
 
 #: The networks that are made from members' networks.
 COMPOSITES: dict[str, Builder] = {
-    "folded": _composite(folded, "parent", "k", "place", "kind"),
+    "folded": _composite(composite.folded, "parent", "k", "call", "kind"),
     "headed": _composite(composite.headed, "parent", "head", "outputs"),
     "married": _composite(composite.married, "parents", "outputs"),
     "widened": _composite(composite.widened, "parent", "head", "units"),
@@ -124,7 +121,7 @@ def build_network(settings: Mapping[str, Any], build: Build | None = None) -> nn
     if not isinstance(name, str):
         raise LogifoldError(f"A network's settings must be a mapping with a `name`, not {settings!r}.")
     if name == "custom":
-        return _custom(plain.get("run"), plain.get("hooks"), build or {})
+        return _custom(plain, build or {})
     builder = _torchvision if name.startswith(vision.PREFIX) else (BUILDERS | COMPOSITES).get(name)
     if builder is None:
         raise LogifoldError(
@@ -150,7 +147,19 @@ def describe_network(module: nn.Module) -> dict[str, Any] | None:
     return settings
 
 
-def _custom(run: Any, hooks: dict[str, Any] | None, build: Build) -> nn.Module:
+def build_keys(settings: Any) -> set[str]:
+    """The keys of ``build`` that a network's settings need, those of its parents included."""
+    if isinstance(settings, Mapping) and settings.get("name") == "custom":
+        return {settings["run"]}
+    parts = (
+        settings.values() if isinstance(settings, Mapping) else settings if isinstance(settings, list) else ()
+    )
+    return {key for part in parts for key in build_keys(part)}
+
+
+def _custom(settings: Mapping[str, Any], build: Build) -> nn.Module:
+    """With ``whole``, a `Chart` is kept around its network, since its hooks or its step are called."""
+    run = settings.get("run")
     if not isinstance(run, str) or run not in build:
         raise LogifoldError(
             f"The run {run!r} has a network that logifold cannot rebuild by itself. "
@@ -162,22 +171,19 @@ def _custom(run: Any, hooks: dict[str, Any] | None, build: Build) -> nn.Module:
         raise LogifoldError(
             f"build[{run!r}] gave a {type(net).__name__}. Pass a module, or a function that returns one."
         )
-    net = bare_network(net, bool(hooks))
-    try:
-        # A function may return the caller's own module, or build around layers that others share.
-        if isinstance(given, nn.Module) or not any(map(_is_compiled, net.modules())):
-            net = copy_network(net)
-    except UncopyableError:
-        if isinstance(given, nn.Module):
-            raise
-    if lacking := [name for name in (hooks or {}).get("names", ()) if name not in own_hooks(net)]:
-        raise MisfitError(f"its run changed the inputs in {listing(lacking)}, which that module lacks")
-    vars(net)[HOOK_LAYOUT] = hooks
-    return net
+    return own_copy(bare_network(net, bool(settings.get("whole"))), is_fresh=not isinstance(given, nn.Module))
 
 
-def _is_compiled(layer: nn.Module) -> bool:
-    return hasattr(layer, "_orig_mod") or layer._compiled_call_impl is not None
+def own_copy(network: nn.Module, is_fresh: bool = False) -> nn.Module:
+    """A copy that has all its layers. One that ``is_fresh`` from a function keeps its compiled parts."""
+    # A function may return the caller's own module, or build around layers that others share.
+    if not (is_fresh and is_compiled(network)):
+        network = copy_network(network)
+    if overrides(network, "configure_model"):
+        network.configure_model()  # type: ignore[operator]
+    if overrides(network, "setup") and next(network.parameters(), None) is None:
+        network.setup("fit")  # type: ignore[operator]
+    return network
 
 
 def _plain(value: Any) -> Any:

@@ -5,32 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from logifold.errors import LogifoldError
-from logifold.limits import MAX_CLASSES
-from logifold.models.calling.batches import copy_inputs
-from logifold.models.calling.call import call_network
+from logifold.limits import MAX_CLASSES, MAX_FOLDS
+from logifold.models.batches import copy_inputs
+from logifold.models.calling import Call, call_network
 from logifold.models.reference.classifier import check_count, check_size
+from logifold.voting.outputs import mean_of_folds, read_logits
 
 #: The layers that can be a network's last.
 HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 MAX_PARENTS = 64
 
 Make = Callable[[Mapping[str, Any]], nn.Module]
-
-
-def read_logits(outputs: Tensor, kind: str, merge: Mapping[str, Any] | None) -> Tensor:
-    """A member's (rows, targets) logits, read from its network's outputs so that gradients pass."""
-    if outputs.shape[1:] in ((), (1,)):
-        second = outputs.reshape(-1, 1)
-        if kind != "logits":
-            second = (second if kind == "probs" else second.exp()).float().logit(eps=1e-7)
-        return functional.pad(second, (1, 0))
-    logits = outputs.float().clamp(min=1e-30).log() if kind == "probs" else outputs
-    if merge is None:
-        return logits
-    return torch.stack([logits[:, columns].logsumexp(1) for columns in merge["columns"]], dim=1)
 
 
 def head_of(network: nn.Module, path: str) -> Any:
@@ -72,24 +59,51 @@ class MoreUnits(nn.Module):
         return torch.cat([features, self.units(features).relu()], dim=-1)
 
 
-class Married(nn.Module):
+class Parents(nn.Module):
+    """Several networks on the same inputs. Each is read by its ``call``, its ``kind`` and its ``merge``."""
+
+    def __init__(self, readings: Sequence[Mapping[str, Any]]) -> None:
+        super().__init__()
+        self.readings = [(Call.read(each["call"]), each["kind"], each["merge"]) for each in readings]
+
+    def logits(self, networks: nn.ModuleList, inputs: Any) -> list[Tensor]:
+        """Each network's (rows, targets) logits."""
+        return [
+            read_logits(call_network(network, call.pick(copy_inputs(inputs)), call), kind, merge)
+            for network, (call, kind, merge) in zip(networks, self.readings, strict=True)
+        ]
+
+
+class Married(Parents):
     """Several parents' logits side by side, under one linear layer without bias."""
 
     def __init__(
         self, parents: Sequence[nn.Module], readings: Sequence[Mapping[str, Any]], head: nn.Linear
     ) -> None:
-        super().__init__()
-        self.parents, self.readings, self.head = nn.ModuleList(parents), list(readings), head
+        super().__init__(readings)
+        self.parents = nn.ModuleList(parents)
+        self.head = head
 
     def forward(self, batch_of_inputs: Any) -> Tensor:
-        pairs = zip(self.parents, self.readings, strict=True)
-        logits = [
-            read_logits(
-                call_network(parent, copy_inputs(batch_of_inputs), how["place"]), how["kind"], how["merge"]
-            )
-            for parent, how in pairs
-        ]
-        return self.head(torch.cat(logits, dim=1))
+        return self.head(torch.cat(self.logits(self.parents, batch_of_inputs), dim=1))
+
+
+class Folded(Parents):
+    """The models of some folds as one network, which a child trains further."""
+
+    def __init__(self, folds: Sequence[nn.Module], reading: Mapping[str, Any]) -> None:
+        super().__init__([reading] * len(folds))
+        self.folds = nn.ModuleList(folds)
+        self.kind = reading["kind"]
+
+    def forward(self, batch_of_inputs: Any) -> Tensor:
+        return mean_of_folds(self.logits(self.folds, batch_of_inputs), self.kind)
+
+
+def folded(make: Make, *, parent: Mapping[str, Any], k: int, call: Mapping[str, Any], kind: str) -> nn.Module:
+    """Fold ``i``'s tensors have keys that start with ``folds.i.``."""
+    check_count("k", k, MAX_FOLDS, least=2)
+    return Folded([make(parent) for _ in range(k)], {"call": call, "kind": kind, "merge": None})
 
 
 def headed(make: Make, *, parent: Mapping[str, Any], head: str, outputs: int) -> nn.Module:
@@ -112,11 +126,10 @@ def widened(make: Make, *, parent: Mapping[str, Any], head: str, units: int) -> 
 
 
 def married(make: Make, *, parents: list[dict[str, Any]], outputs: int) -> nn.Module:
-    """Each parent is its ``network``, its number of ``targets``, and how `read_logits` reads it."""
+    """Each parent is its ``network``, its number of ``targets``, and how `Parents` reads it."""
     check_count("outputs", outputs, MAX_CLASSES)
     check_count("parents", len(parents), MAX_PARENTS, least=2)
     width = sum(parent["targets"] for parent in parents)
     check_size(width * outputs)
-    readings = [{key: parent[key] for key in ("place", "kind", "merge")} for parent in parents]
     networks = [make(parent["network"]) for parent in parents]
-    return Married(networks, readings, nn.Linear(width, outputs, bias=False))
+    return Married(networks, parents, nn.Linear(width, outputs, bias=False))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError, listing, suggestion
-from logifold.models.calling.batches import map_tensors
+from logifold.models.batches import map_tensors
 
 View = Callable[[Any], Any]
 BUILT_IN = ("mirror", "shift")
@@ -48,9 +48,9 @@ def plan_views(views: Any) -> tuple[dict[str, list[dict[str, Any]]], dict[str, V
     return plans | {name: [{"name": "own view", "view": name}] for name in own}, own
 
 
-def own_views(steps: Any) -> list[str]:
-    """The names of the user's functions among a member's steps of preprocessing."""
-    return [step["view"] for step in steps if step["name"] == "own view"] if isinstance(steps, list) else []
+def function_keys(steps: list[dict[str, Any]]) -> list[str]:
+    """The keys in ``build`` of the user's views and transform among some steps of preprocessing."""
+    return [step.get("view") or step["run"] for step in steps if step["name"] in ("own view", "custom")]
 
 
 def built_in_view(step: Mapping[str, Any]) -> View:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from logifold.report.words import count, percent
-from logifold.society.derived.ranking import ranked
+from logifold.society.ranking import ranked
 from logifold.society.society import Society
 from logifold.voting.baselines import class_probabilities
 from logifold.voting.glued.rule import Glued

@@ -64,7 +64,7 @@ class GrowthEstimator:
                 self._on_scored |= merits(scored, "score", all_rows=True)
         # Chosen on the rows that the vote is fitted on, so that neither has seen the rows that score it.
         best = self._on_scored[max(atlas.charts, key=self._on_fitted.__getitem__)]
-        chosen = self._committee(atlas) if self.n_fitted else []
+        chosen = self._committee(evidence) if self.n_fitted else []
         if not chosen:
             return Accuracies(None, best)
         voters = [(atlas.charts[name], evidence.logits[name][self.rows]) for name in chosen]
@@ -114,10 +114,11 @@ class GrowthEstimator:
         # A mean would be too faint beside single charts. This keeps independent errors at their size.
         return total / len(family) ** 0.5
 
-    def _committee(self, atlas: Atlas) -> list[str]:
+    def _committee(self, evidence: Evidence) -> list[str]:
+        atlas = evidence.atlas
         chosen: list[str] = []
         unknown = set(range(len(atlas.classes)))
-        for name in varied_first(atlas, self._on_fitted):
+        for name in varied_first(evidence, self._on_fitted):
             if len(chosen) >= self.n_charts and not unknown:
                 break
             known = flat_target(atlas.charts[name])

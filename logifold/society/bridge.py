@@ -12,7 +12,8 @@ from logifold.errors import LogifoldError
 from logifold.logic.fuzzy import FuzzyGraph
 from logifold.logic.graph import Graph
 from logifold.logic.logifolds import LocalChart, Logifold, as_batch
-from logifold.society.inference.loading import Build, Networks
+from logifold.members.chunk import Chunk, Voters
+from logifold.members.runner import Build, Runner
 from logifold.society.membership import Committee
 from logifold.society.society import Society
 from logifold.voting.outputs import LOG_ZERO
@@ -50,22 +51,19 @@ class GraphChart(nn.Module):
 class _SocietyLogifold(Logifold):
     """Any one chart's weight takes a whole vote, so the methods vote once for all the charts."""
 
-    def __init__(self, networks: Networks, rule: Rule) -> None:
-        self._networks, self._rule = networks, rule
-        members = networks.society.members
-        self._members = {name: members[name] for name in rule.atlas.charts}
+    def __init__(self, runner: Runner, rule: Rule) -> None:
+        self._rule = rule
+        members = runner.society.members
+        self._voters = Voters(runner, {name: members[name] for name in rule.atlas.charts})
         charts = [
             LocalChart(partial(self._ballot, column), weight=partial(self._weight, column))
-            for column in range(len(self._members))
+            for column in range(len(rule.atlas.charts))
         ]
         super().__init__(charts, len(rule.atlas.classes))
 
     def _vote(self, points: Any) -> tuple[Tensor, Iterator[Tensor]]:
         """The (rows, charts) weights, and each chart's (rows, classes) ballot."""
-        batches = [as_batch(points)]
-        logits = {
-            name: self._networks.logits(member, batches, keep=True) for name, member in self._members.items()
-        }
+        logits = Chunk(self._voters, [as_batch(points)], keep=True).logits(self._rule.device)
         reasons, standing = self._rule.reasons(logits), self._rule.vote(logits).probabilities > 0
 
         def ballots() -> Iterator[Tensor]:
@@ -106,7 +104,5 @@ def as_logifold(
     refined rule the membership is the vote's ``probabilities``. A rule that does not add up ballots, as the
     glued one does not, may answer otherwise than its logifold.
     """
-    networks = Networks(society, build)
-    return _SocietyLogifold(
-        networks, society.fit(rule, accuracy, networks.runnable(society.select(committee)))
-    )
+    runner = Runner(society, build)
+    return _SocietyLogifold(runner, society.fit(rule, accuracy, runner.runnable(society.select(committee))))

@@ -6,7 +6,7 @@ from typing import Any
 
 from logifold.errors import LogifoldError, listing
 from logifold.files import fingerprint
-from logifold.society.member import check_name
+from logifold.members.member import check_name
 from logifold.society.membership import Committee, Membership
 from logifold.society.storage.tensors import contents
 from logifold.voting.cascade.stage import Stage

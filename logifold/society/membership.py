@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from logifold.errors import DamageError, LogifoldError, WriteError, listing
 from logifold.files import now
-from logifold.society.inference.running import Transform
-from logifold.society.member import Member
-from logifold.society.rows.loaders import label_reader
+from logifold.members.loaders import label_reader
+from logifold.members.member import Member, References, Transform
+from logifold.models.layout import Unpack, split_batch
+from logifold.society.storage.damage import find_damage
 from logifold.society.storage.store import Store
 from logifold.society.storage.validation import Validation as Validation
 from logifold.voting.evidence import Evidence
@@ -35,10 +37,10 @@ class Membership:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._store = path, Store(path)
-        # Preprocessing that cannot be stored, for as long as this object lives.
-        self._transforms: dict[str, Transform] = {}
-        self._views: dict[str, Transform] = {}
+        self.path = path
+        self._store = Store(path)
+        #: The transforms and views that cannot be stored, for as long as this object lives.
+        self.functions: dict[str, Transform] = {}
 
     @property
     def classes(self) -> list[ClassName]:
@@ -53,6 +55,19 @@ class Membership:
     def label_reader(self, loader: Any = None) -> LabelReader:
         """A reader of labels for this society, and for those of this loader if one is given."""
         return label_reader(self.classes, loader, self.class_history)
+
+    def unpacker(self, unpack: Unpack | None = None, members: Iterable[Member] | None = None) -> Unpack:
+        """What gives a batch's inputs and labels: ``unpack``, or else what the members recorded."""
+        members = self.members.values() if members is None else members
+        layouts = {
+            repr(member.body.call.layout): member.body.call.layout for member in members if member.bodies
+        }
+        return unpack or partial(split_batch, layouts=list(layouts.values()))
+
+    @property
+    def calibration_settings(self) -> tuple[float, int]:
+        """The share of the validation rows that choose nothing, and the seed that draws them."""
+        return self._store.header["calibration"], self._store.header["seed"]
 
     @property
     def members(self) -> dict[str, Member]:
@@ -84,6 +99,10 @@ class Membership:
 
     def __len__(self) -> int:
         return len(self.members)
+
+    def count_as_writer(self) -> int:
+        """How many members there are, without looking at every record unless another process has written."""
+        return len(self._store.known()[0])
 
     def __bool__(self) -> bool:
         return True
@@ -130,7 +149,7 @@ class Membership:
         trained = frozenset(name for name in charts if validation.key in members[name].trained_on)
         rows = validation.labels, validation.calibration
         folded = validation.folds is not None
-        runs = {name: members[name].run_id or members[name].run for name in charts}
+        runs = {name: members[name].label or name for name in charts}
         return Evidence(Atlas(classes, charts), logits, *rows, trained, validation.groups, folded, runs=runs)
 
     def select(self, committee: Committee = None) -> list[str]:
@@ -152,11 +171,23 @@ class Membership:
 
     def weights(self, member: Member) -> dict[str, Tensor]:
         """A member's state dict, which is empty if it has only outputs."""
-        return self._store.tensors.get(member.weights or {})
+        return self.read_tensors(member.weights or {})
+
+    def read_tensors(self, references: References) -> dict[str, Tensor]:
+        """Stored tensors by their references."""
+        return self._store.tensors.get(references)
+
+    def verify_tensors(self, references: Iterable[str]) -> None:
+        """Raise `DamageError` unless they can be read."""
+        self._store.tensors.verify(references)
 
     def is_whole(self, member: Member) -> bool:
         """Whether a member's outputs and weights are on the disk as they were written."""
         return self._store.tensors.intact(member.references())
+
+    def damage(self) -> list[str]:
+        """Read every file afresh, and name each one that is damaged or missing."""
+        return find_damage(self.path)
 
     def snapshot(self, weights: bool = False) -> AbstractContextManager[object]:
         """Inside this context the members are those of one moment, whoever joins or leaves.

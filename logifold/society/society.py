@@ -4,28 +4,29 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from torch import Tensor
+from torch import Tensor, distributed, nn
 
 from logifold.errors import LogifoldError, WriteError, listing
 from logifold.files import local_path
-from logifold.models.calling import extra_state
-from logifold.models.calling.batches import Unpack
-from logifold.society.admission.adding import Addition
-from logifold.society.admission.class_changes import change_classes
-from logifold.society.admission.extension import extend
-from logifold.society.admission.mapping import LabelMapping
-from logifold.society.admission.revalidation import correct_labels, restore_validation, revalidate
-from logifold.society.admission.saved_outputs import new_logits
-from logifold.society.derived.ranking import ranked
+from logifold.members.feed import Feed
+from logifold.members.member import Member, Transform, check_name
+from logifold.members.runner import Build, Maker, Runner
+from logifold.models import extra_state
+from logifold.models.layout import Unpack
+from logifold.society.adding.addition import Addition
+from logifold.society.adding.mapping import LabelMapping
+from logifold.society.adding.saved_outputs import new_logits
+from logifold.society.changes.class_changes import change_classes
+from logifold.society.changes.extension import extend
+from logifold.society.changes.revalidation import correct_labels, restore_validation, revalidate
+from logifold.society.checking import check_members, sentences
 from logifold.society.fitted import fit_rule
-from logifold.society.inference.checking import check_members, sentences
-from logifold.society.inference.loading import Build, Maker, Networks
-from logifold.society.inference.running import Transform
-from logifold.society.member import Member, check_name
 from logifold.society.membership import Committee, Membership
-from logifold.society.storage.damage import find_damage
+from logifold.society.ranking import ranked
+from logifold.society.run import Bystander, Run
+from logifold.society.run_options import RunOptions
 from logifold.society.summary import summary_html
 from logifold.voting.evidence import CALIBRATION_SHARE, mark_calibration
 from logifold.voting.monitor import Monitor
@@ -116,8 +117,37 @@ class Society(Membership):
         )
         member = addition.add(model_or_outputs, network)
         if transform is not None and member.weights is not None:
-            self._transforms[name] = transform
+            self.functions[name] = transform
         return member
+
+    def run(
+        self,
+        name: str,
+        model: nn.Module,
+        *,
+        val: Any,
+        train: Any = None,
+        state: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Run:
+        """Harvest a loop of your own. Use it in a ``with`` block, and call ``offer`` after each epoch.
+
+        Under ``torch.distributed`` every process may do so, and the first stores for them all.
+
+        Args:
+            name: The run's name, and its key in ``build``.
+            model: The module that you train.
+            val: The validation loader.
+            train: The training loader. It is checked for validation rows, and means need it for batch norm.
+            state: To resume a run, what its ``state_dict`` gave.
+            **options: The keywords of `Harvest`.
+        """
+        checked = RunOptions(name, **options)
+        if distributed.is_available() and distributed.is_initialized() and distributed.get_rank():
+            return cast(Run, Bystander())
+        return Run(
+            self, checked, model, Feed.of_validation(val, checked.who, unshards=True), train, state=state
+        )
 
     def vote(
         self,
@@ -308,7 +338,7 @@ class Society(Membership):
         """
         if val is None and build is not None:
             raise LogifoldError("check: running the members needs their validation loader. Pass `val` too.")
-        if damage := find_damage(self.path):
+        if damage := self.damage():
             return damage
         if val is None:
             known: dict[str, list[str]] = {}
@@ -316,7 +346,7 @@ class Society(Membership):
                 if member.mismatch:
                     known.setdefault(member.mismatch, []).append(member.name)
             return sentences(known)
-        return check_members(Networks(self, build, memory=0), self.members, val, unpack)
+        return check_members(self, Runner(self, build, memory=0), val, unpack)
 
     def _logits(self, outputs: Mapping[str, Any], rule: Rule) -> dict[str, Tensor]:
         members = self.members

@@ -4,7 +4,7 @@ from importlib.resources import files
 
 from jinja2 import StrictUndefined, Template
 
-from logifold.society.member import Member
+from logifold.members.member import Member
 from logifold.society.membership import Membership
 
 MOST_RUNS = 40
@@ -14,7 +14,7 @@ def summary_html(society: Membership) -> str:
     """A line on the whole and a table of the runs. No network is loaded and no rule is fitted."""
     runs: dict[str, list[Member]] = {}
     for member in society.members.values():
-        runs.setdefault(member.name.rpartition("/epoch-")[0] or member.name, []).append(member)
+        runs.setdefault(member.series, []).append(member)
     shown, best = list(runs.items())[:MOST_RUNS], dict[str, float]()
     if run_of := {member.name: run for run, members in shown for member in members}:
         evidence = society.evidence(list(run_of))

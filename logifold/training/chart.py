@@ -4,16 +4,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import MeanMetric
 
 from logifold.errors import LogifoldError
-from logifold.models.calling.batches import Unpack, labelled, split_batch, take_inputs
-from logifold.models.calling.call import call_network
-from logifold.models.calling.state import evaluating
-from logifold.society.rows.loaders import label_reader
+from logifold.members.loaders import label_reader
+from logifold.models.batches import take_inputs
+from logifold.models.calling import call_network
+from logifold.models.layout import Unpack, labelled, split_batch
+from logifold.models.state import evaluating
+from logifold.training.either import LightningModule
 from logifold.training.ranks import each_loader, unpadded_rows
 from logifold.training.recipe import Recipe, configure
 from logifold.voting.labels import LabelReader
@@ -55,7 +56,9 @@ class Chart(LightningModule):
         unpack: Unpack | None = None,
     ) -> None:
         super().__init__()
-        self.net, self.recipe, self.unpack = net, recipe or Recipe(), unpack
+        self.net = net
+        self.recipe = recipe or Recipe()
+        self.unpack = unpack
         self.classes = list(check_classes(classes))
         positions = resolve_targets(self.classes, targets, type(net).__name__)
         self.targets = name_targets(self.classes, positions)
@@ -80,6 +83,11 @@ class Chart(LightningModule):
     def _charted_network(self) -> nn.Module:
         """What a society stores, so that ``build`` takes the plain network."""
         return self.net
+
+    @property
+    def _chart_unpack(self) -> Unpack | None:
+        """What a society reads its batches with, unless it is given another."""
+        return self.unpack
 
     def forward(self, inputs: Any) -> Tensor:
         """Logits, (rows, targets)."""
@@ -163,7 +171,7 @@ class Chart(LightningModule):
         return self._measure(batch, batch_idx, dataloader_idx, "test", self.trainer.test_dataloaders)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        return self((self.unpack or split_batch)(batch)[0])
+        return self(split_batch(batch, self.unpack)[0])
 
     def on_validation_epoch_end(self) -> None:
         self._log_means("val")

@@ -1,7 +1,6 @@
 """Cross-validation in place of a held-out set."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
@@ -11,32 +10,17 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from logifold.errors import LogifoldError
 from logifold.files import fingerprint, tensor_digest
-from logifold.models.calling.batches import Unpack, labelled
-from logifold.society.folds.parts import calibration_settings, record_folds
-from logifold.society.folds.splitting import deal, numbered
+from logifold.members.loaders import own_classes, sample_ids
+from logifold.models.layout import Unpack, labelled
+from logifold.models.state import same_random_state
+from logifold.society.folds import Fold, record_folds
 from logifold.society.membership import Validation
-from logifold.society.rows.loaders import own_classes, sample_ids
-from logifold.society.rows.sampling import content_key, same_random_state
+from logifold.society.sampling import content_key
 from logifold.society.society import Society
+from logifold.society.splitting import deal, numbered
 from logifold.voting.copies import FEWEST, first_alike, has_many_copies
 from logifold.voting.evidence import mark_groups
 from logifold.voting.targets import ClassName
-
-
-@dataclass(frozen=True)
-class Fold:
-    """One split. Give it to `Harvest` as ``fold``, and its two data sets to your loaders.
-
-    Attributes:
-        number: From 0.
-        train: The rows of all the other folds.
-        val: This fold's rows.
-    """
-
-    society: Society
-    number: int
-    train: Subset[Any]
-    val: Subset[Any]
 
 
 class Folds:
@@ -99,7 +83,7 @@ class Folds:
             together = copies if groups is None and split is None else groups
             folds = deal(labels, k, together, seed, split)
             units = next((each for each in (groups, copies) if each is not None), torch.arange(n_rows))
-            marks = mark_groups(units, *calibration_settings(society))
+            marks = mark_groups(units, *society.calibration_settings)
             record_folds(society, Validation(labels, marks, sample_ids(self._val), groups, folds), recipe)
         stored = getattr(society.validation, "folds", None)
         if stored is None or len(stored) != n_rows or society.read_note("folds").get("recipe") != recipe:

@@ -1,7 +1,7 @@
 """A society as a LightningModule."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
@@ -9,26 +9,20 @@ from os import PathLike
 from typing import Any
 
 import torch
-from lightning import LightningModule
 
 from logifold.errors import LogifoldError
-from logifold.models.calling.batches import (
-    Unpack,
-    copy_inputs,
-    count_inputs,
-    labelled,
-    split_batch,
-    tensors_in,
-)
+from logifold.members.chunk import Chunk, Voters
+from logifold.members.member import Member
+from logifold.members.runner import MEMORY_BUDGET, Build, Runner
+from logifold.models.batches import copy_inputs, count_inputs, has_rows, tensors_in
+from logifold.models.layout import Unpack, labelled
 from logifold.report.evaluation import Evaluation
 from logifold.report.methods import Methods, Observations, fit_rivals
 from logifold.society.cascades import require_members, stored_cascade
-from logifold.society.inference.bodies import Body, shared_bodies
-from logifold.society.inference.chunk import Chunk
-from logifold.society.inference.loading import MEMORY_BUDGET, Build, Networks
-from logifold.society.member import Member
 from logifold.society.membership import Committee
 from logifold.society.society import Society
+from logifold.training.either import LightningModule
+from logifold.training.lightning_internals import ranks_end_with_each_call
 from logifold.training.passes import (
     BatchVote,
     Pass,
@@ -37,8 +31,8 @@ from logifold.training.passes import (
     refuse_early_answer,
     require_datamodule,
 )
-from logifold.training.ranks import has_passing_ranks, on_rank_zero
-from logifold.training.transport import Mailbox, reach_society
+from logifold.training.ranks import on_rank_zero
+from logifold.training.transport import Handover, reach_society
 from logifold.training.wandb.dashboards import log_views
 from logifold.voting.certified import CertifiedRule
 from logifold.voting.estimate import Estimate, estimate_accuracy
@@ -61,7 +55,7 @@ class LogifoldModule(LightningModule):
             endangers that. A direct call judges each row alone: give its votes to a `Monitor`.
         committee: Who votes, if not all the active members.
         build: Per run, a module or a function that makes one, for networks that the society cannot rebuild.
-        unpack: Gives a batch's ``(inputs, labels)``.
+        unpack: Gives a batch's ``(inputs, labels)``, if not those that the members were validated on.
         memory: Bytes of weights that stay loaded between calls of `forward`.
         log_inputs: Let W&B have pictures of single inputs, and the rows' ids.
 
@@ -84,24 +78,25 @@ class LogifoldModule(LightningModule):
     ) -> None:
         super().__init__()
         self.society = society if isinstance(society, Society) else Society(society)
-        self.accuracy, self.committee, self.unpack = check_accuracy(accuracy), committee, unpack
+        self.accuracy = check_accuracy(accuracy)
+        self.committee = committee
+        self.unpack = unpack
         self.log_inputs = log_inputs
         self._evaluation: Evaluation | None = None
         self.shift: Shift | None = None
         self.estimate: Estimate | None = None
-        self._mail = Mailbox()
-        self._networks = Networks(self.society, build, memory)
+        self._handover = Handover()
+        self._runner = Runner(self.society, build, memory)
         # Held in a dict and not as submodules, where a Trainer would cast their float64 cutoffs.
         self._rules = {"wanted": make_rule(rule)}
-        self._voters: dict[str, Member] = {}
-        self._bodies: dict[str, Body] | None = None
+        self._voters = Voters(self._runner, {})
         self._fitted_to: object = None
         self._pass = Pass(None)
 
     @property
     def evaluation(self) -> Evaluation | None:
         """After ``validate`` or ``test``, every method's answers in input order, on every rank."""
-        if (posted := self._mail.take("evaluation")) is not None:
+        if (posted := self._handover.take("evaluation")) is not None:
             (rule, *rivals), observed, labels, ids = posted
             methods = Methods(self.society.evidence(list(rule.atlas.charts)), self._received(rule), rivals)
             self._evaluation = Evaluation(methods, observed, labels, ids, self.society)
@@ -111,13 +106,16 @@ class LogifoldModule(LightningModule):
         # An evaluation reads the society's files through closures, and ddp_spawn pickles the module.
         return super().__getstate__() | {"_evaluation": None, "_pass": Pass(None)}
 
-    def forward(self, inputs: Any) -> Vote:
-        """Vote on a batch of raw inputs. A member runs only on the rows where the rule needs it."""
+    def forward(self, *inputs: Any, **keywords: Any) -> Vote:
+        """Vote on a batch of raw inputs. A member runs only on the rows where the rule needs it.
+
+        It also takes a whole batch, with or without its labels, or the inputs one by one.
+        """
         if self._adapts:
             refuse_early_answer()
-        with self._networks.lock:
+        with self._runner.lock:
             self._refresh()
-            return self._vote([inputs], keep=True)
+            return self._chunk([_as_batch(inputs, keywords)], keep=True).vote(self._placed_rule())
 
     @property
     def _adapts(self) -> bool:
@@ -134,17 +132,17 @@ class LogifoldModule(LightningModule):
             rule.goal = goal
         return rule
 
-    def reasons(self, inputs: Any) -> Reasons:
+    def reasons(self, *inputs: Any, **keywords: Any) -> Reasons:
         """Which members spoke on each input, what they said, and how much each counted."""
-        with self._networks.lock:
+        with self._runner.lock:
             self._refresh()
             rule = self._placed_rule()
-            return rule.reasons(self._chunk([inputs], keep=True).logits(rule.device))
+            return rule.reasons(self._chunk([_as_batch(inputs, keywords)], keep=True).logits(rule.device))
 
     def gather(self, predictions: Iterable[Any] | None) -> Vote:
         """Join what ``trainer.predict`` returned into one `Vote` in input order. Call it on every rank."""
         if not predictions:
-            if (posted := self._mail.take("vote")) is not None:
+            if (posted := self._handover.take("vote")) is not None:
                 vote, self.shift, self.estimate = posted
                 return vote
             raise LogifoldError(
@@ -180,7 +178,7 @@ class LogifoldModule(LightningModule):
         self._start(self.trainer.predict_dataloaders, compare=False)
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        inputs, labels = labelled(batch, self.unpack)
+        inputs, labels = labelled(batch, self._unpack)
         self._pass.labels.append(self._reader(labels).cpu())
         self._queue(inputs)
 
@@ -189,9 +187,9 @@ class LogifoldModule(LightningModule):
     def predict_step(self, batch: Any, batch_idx: int) -> BatchVote:
         promise = BatchVote(refuse_early_answer if self._adapts else self._flush, self._pass.watch)
         self._pass.promised.append(promise)
-        if has_passing_ranks(self.trainer):
+        if ranks_end_with_each_call(self.trainer):
             self._pass.answered.append(promise)
-        self._queue((self.unpack or split_batch)(batch)[0])
+        self._queue(self._unpack(batch)[0])
         return promise
 
     def on_validation_epoch_end(self) -> None:
@@ -209,9 +207,9 @@ class LogifoldModule(LightningModule):
             self.shift = watch.shift
             if self.trainer.is_global_zero and watch.shift.withheld:
                 warnings.warn(watch.shift.message, stacklevel=1)
-        if has_passing_ranks(self.trainer):
+        if ranks_end_with_each_call(self.trainer):
             # Lightning returns no predictions from such ranks.
-            self._mail.post(
+            self._handover.post(
                 self.trainer, "vote", (self.gather(self._pass.answered), self.shift, self.estimate)
             )
 
@@ -228,41 +226,46 @@ class LogifoldModule(LightningModule):
         """Fit the rule again if the society has changed."""
         if (state := self.society.revision) == self._fitted_to:
             return
-        self._networks.to(self.device)
+        self._runner.to(self.device)
         # The hold keeps the voters' weights readable if a harvest with `keep` removes them meanwhile.
         with self.society.snapshot(weights=True) as self._hold:
-            wanted, members = self._rules["wanted"], self.society.members
+            wanted = self._rules["wanted"]
+            members = self.society.members
             cascade = stored_cascade(self.society, self.committee, wanted)
-            names = self._networks.runnable(self.society.select(self.committee))
+            names = self._runner.runnable(self.society.select(self.committee))
             if cascade is not None:
                 require_members(self.society, self.committee, names)
             rule = self.society.fit(wanted, self.accuracy, names if cascade is None else self.committee)
-            self._rules["fitted"], self._voters = rule, {name: members[name] for name in rule.atlas.charts}
-            self._bodies, self._fitted_to = None, state
+            self._rules["fitted"] = rule
+            self._voters = Voters(self._runner, {name: members[name] for name in rule.atlas.charts})
+            self._fitted_to = state
 
     def _start(self, loaders: Any, compare: bool) -> None:
         loader, planned = plan_pass(self.trainer, loaders, predicting=not compare)
 
-        def fit() -> tuple[Rule, dict[str, Member], list[Rule]]:
+        def fit() -> tuple[Rule, Mapping[str, Member], list[Rule]]:
             self._refresh()
             rule = self._rules["fitted"]
             rivals = (
-                fit_rivals(rule, lambda name: self.society.fit(name, None, list(self._voters)))
+                fit_rivals(rule, lambda name: self.society.fit(name, None, list(self._voters.members)))
                 if compare
                 else []
             )
-            return self._portable(rule), self._voters, rivals
+            return self._portable(rule), self._voters.members, rivals
 
         # Another process may be adding members, so all ranks take rank 0's view of the society.
-        rule, self._voters, rivals = on_rank_zero(self.trainer, fit)
+        rule, members, rivals = on_rank_zero(self.trainer, fit)
+        self._voters = Voters(self._runner, members)
         self._rules["fitted"] = self._received(rule)
-        self.society = self._networks.society = reach_society(self.trainer, self.society, self._voters)
+        self.society = self._runner.society = reach_society(self.trainer, self.society, members)
         if not self.trainer.is_global_zero:
             with self.society.snapshot(weights=True) as self._hold:
                 pass
-        require_datamodule(self, self._voters.values())
-        rule, self._reader = self._placed_rule(), self.society.label_reader(loader)
-        self._pass, self._bodies = planned, None
+        require_datamodule(self, members.values())
+        rule = self._placed_rule()
+        self._reader = self.society.label_reader(loader)
+        self._unpack = self.society.unpacker(self.unpack, members.values())
+        self._pass = planned
         if compare:
             evidence = self.society.evidence(list(rule.atlas.charts))
             self._pass.methods = Methods(evidence, rule, [rival.to(rule.device) for rival in rivals])
@@ -270,31 +273,24 @@ class LogifoldModule(LightningModule):
             self._pass.watch = ShiftWatch(self._reference(rule))
 
     def _placed_rule(self) -> Rule:
-        self._networks.to(self.device)
+        self._runner.to(self.device)
         # Apple's GPUs have no float64, in which certainties are compared.
         return self._rules["fitted"].to("cpu" if self.device.type == "mps" else self.device)
 
     def _chunk(self, batches: list[Any], keep: bool = False) -> Chunk:
         precision = nullcontext if keep else self.trainer.precision_plugin.forward_context
-        if self._bodies is None:
-            with precision():
-                self._bodies = shared_bodies(self._networks, self._voters, batches[0])
-        return Chunk(self._networks, self._voters, self._bodies, batches, keep, precision)
-
-    def _vote(self, batches: list[Any], keep: bool = False) -> Vote:
-        rule = self._placed_rule()
-        chunk = self._chunk(batches, keep)
-        vote = chunk.answer(lambda ask: rule.vote_lazily(ask, chunk.n_rows), rule.device)
-        vote.classes = rule.atlas.classes
-        return vote
+        self._runner.to(self.device)
+        return Chunk(self._voters, batches, keep, precision)
 
     def _queue(self, inputs: Any) -> None:
         # A loader may write its next batch into the same memory.
         self._pass.waiting.append(copy_inputs(inputs))
         rule = self._rules["fitted"]
         width = max(rule.values_per_row(), sum(map(len, rule.atlas.charts.values())))
-        outputs = 4 * count_inputs(inputs) * width
-        self._pass.waiting_bytes += outputs + sum(tensor.nbytes for tensor in tensors_in(inputs))
+        outputs = 4 * (count_inputs(inputs) if has_rows(inputs) else 1) * width
+        self._pass.waiting_bytes += outputs + sum(
+            tensor.numel() * tensor.itemsize for tensor in tensors_in(inputs)
+        )
         if self._pass.waiting_bytes >= CHUNK_BYTES:
             self._flush()
 
@@ -306,10 +302,12 @@ class LogifoldModule(LightningModule):
             logits = self._chunk(batches).logits(state.methods.rule.device)
             state.observed.append(state.methods.observe_part(logits))
         elif batches:
-            vote, start = self._vote(batches).to("cpu"), 0
+            chunk = self._chunk(batches)
+            vote = chunk.vote(self._placed_rule()).to("cpu")
+            start = 0
             if state.watch is not None:
                 state.watch.add(vote)
-            for promise, size in zip(promised, map(count_inputs, batches), strict=True):
+            for promise, size in zip(promised, chunk.sizes, strict=True):
                 part = vote[start : (start := start + size)]
                 if self._adapts:
                     state.unsettled.append((promise, part))
@@ -335,7 +333,16 @@ class LogifoldModule(LightningModule):
         scalars = {f"{stage}/{key}": value for key, value in done.scalars().items()}
         # Every rank holds the same values, which their maximum leaves exact.
         self.log_dict(scalars, sync_dist=True, reduce_fx="max")
-        log_views(done, self.trainer, stage, self.unpack, self.log_inputs)
-        if has_passing_ranks(self.trainer):
+        log_views(done, self.trainer, stage, self._unpack, self.log_inputs)
+        if ranks_end_with_each_call(self.trainer):
             rules = list(map(self._portable, done.methods.rules.values()))
-            self._mail.post(self.trainer, "evaluation", (rules, done.observed, done.labels, done.ids))
+            self._handover.post(self.trainer, "evaluation", (rules, done.observed, done.labels, done.ids))
+
+
+def _as_batch(inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """The arguments of a call as one batch."""
+    if bool(inputs) == bool(keywords):
+        raise LogifoldError("Give the inputs by position, or else all of them by keyword.")
+    if keywords:
+        return keywords.get("inputs", keywords) if len(keywords) == 1 else keywords
+    return inputs[0] if len(inputs) == 1 else inputs

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from logifold.errors import LogifoldError, listing
-from logifold.models.calling.hooks import own_hooks
+from logifold.members.loaders import first_of_each, planned_rows
+from logifold.members.member import Member
+from logifold.models.hooks import own_hooks
 from logifold.report.methods import Methods, Observations
-from logifold.society.member import Member
-from logifold.society.rows.loaders import first_of_each, planned_rows
 from logifold.training.ranks import each_loader, from_every_rank
 from logifold.voting.shift import Reference, Shift
 from logifold.voting.vote import Vote
@@ -132,7 +132,7 @@ def plan_pass(trainer: Trainer, loaders: Any, predicting: bool) -> tuple[Any, Pa
 
 def require_datamodule(module: LightningModule, members: Iterable[Member]) -> None:
     """A data module's batch hooks belong to the data, and its loaders alone give other inputs."""
-    needed = {member.lineage.settings.get("datamodule") for member in members} - {None}
+    needed = {member.body.data_hooks for member in members} - {None}
     if needed and not own_hooks(getattr(module.trainer, "datamodule", None)) and not own_hooks(module):
         raise LogifoldError(
             f"Some members were validated on inputs that the batch hooks of {listing(needed)} had changed, "

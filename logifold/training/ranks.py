@@ -37,11 +37,6 @@ def on_rank_zero(trainer: Trainer, action: Callable[[], T]) -> T:
     return outcome
 
 
-def has_passing_ranks(trainer: Trainer) -> bool:
-    """Whether the ranks are processes that end with each call, as under ddp_notebook and ddp_spawn."""
-    return getattr(trainer.strategy, "_start_method", "popen") != "popen"
-
-
 def from_rank_zero(trainer: Trainer, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Give live tensors rank 0's values. Returns copies of those that were overwritten."""
     theirs = on_rank_zero(trainer, lambda: {key: tensor.cpu() for key, tensor in tensors.items()})

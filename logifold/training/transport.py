@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning import Trainer
 
-from logifold.society.member import Member
+from logifold.members.member import Member
 from logifold.society.society import Society
 from logifold.training.ranks import from_every_rank, on_rank_zero
 
@@ -48,7 +48,7 @@ def reach_society(trainer: Trainer, society: Society, voters: Mapping[str, Membe
     return copy
 
 
-class Mailbox:
+class Handover:
     """Carries results from rank 0 to the process that started it. Nothing is written unless one is posted."""
 
     def __init__(self) -> None:

@@ -52,7 +52,7 @@ def to_logits(values: Any, kind: str, n_targets: int, source: str, first_row: in
     """
     check_kind(kind, source)
     values = as_tensor(values, source)
-    if n_targets == 2 and (values.ndim == 1 or values.shape[1:] == (1,)):
+    if n_targets == 2 and values.shape[1:] in ((), (1,)) and values.ndim:
         values = _both_columns(values.reshape(-1).double(), kind)
     if values.ndim != 2 or values.shape[1] != n_targets:
         raise LogifoldError(
@@ -81,7 +81,27 @@ def to_logits(values: Any, kind: str, n_targets: int, source: str, first_row: in
         f"is declared as {kind}, but its probabilities do not lie between 0 and 1 and add up to 1. "
         "If these are raw scores, declare them as logits.",
     )
-    return probabilities.clamp(min=0).log().clamp(min=LOG_ZERO)
+    return read_logits(values.double(), kind)
+
+
+def read_logits(outputs: Tensor, kind: str, merge: Mapping[str, Any] | None = None) -> Tensor:
+    """The formula of `to_logits` with no check, so that gradients pass and a graph can be traced.
+
+    With ``merge``, each target's logit adds up the probabilities of its ``columns``.
+    """
+    if kind != "logits" and outputs.itemsize < 4:
+        outputs = outputs.float()
+    if outputs.ndim == 1 or outputs.shape[1] == 1:
+        outputs = _both_columns(outputs.reshape(-1), kind)
+    if kind == "probs":
+        # The logarithm of zero would spoil the gradient even where it is not taken.
+        is_possible = outputs > 0
+        outputs = outputs.where(is_possible, 1).log().where(is_possible, LOG_ZERO)
+    elif kind == "log-probs":
+        outputs = outputs.clamp(min=LOG_ZERO)
+    if merge is None:
+        return outputs
+    return torch.stack([outputs[:, columns].logsumexp(1) for columns in merge["columns"]], dim=1)
 
 
 def without_minus_infinity(logits: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from logifold import Society
+from logifold.members.runner import Runner
 from logifold.models import build_network
-from logifold.society.inference.loading import Networks
 from logifold.voting.evidence import Evidence, mark_calibration
 from logifold.voting.targets import Atlas, owners
 
@@ -74,20 +74,20 @@ def society_with_networks(path):
 
 
 def all_outputs(society, inputs, build=None):
-    networks = Networks(society, build)
+    networks = Runner(society, build)
     return {name: networks.logits(member, [inputs]) for name, member in society.members.items()}
 
 
 def count_rows_run(monkeypatch):
     """Per member, the sizes of the batches that its whole network runs on from now."""
-    sizes, run = {}, Networks._run
+    sizes, run = {}, Runner._run
 
-    def counting(self, member, batches):
-        for outputs in run(self, member, batches):
+    def counting(self, member, network, batches):
+        for outputs in run(self, member, network, batches):
             sizes.setdefault(member.name, []).append(len(outputs))
             yield outputs
 
-    monkeypatch.setattr(Networks, "_run", counting)
+    monkeypatch.setattr(Runner, "_run", counting)
     return sizes
 
 

@@ -1,7 +1,5 @@
 """Lazy voting gives the eager answers, and runs less."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch import nn
@@ -9,9 +7,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from logifold import LogifoldError, LogifoldModule, Refined, Society
 from logifold.deploy import compress
-from logifold.society.inference.bodies import shared_bodies
-from logifold.society.inference.chunk import Chunk
-from logifold.society.inference.loading import Networks
+from logifold.members.chunk import Chunk, Voters
+from logifold.members.runner import Runner
 from tests.deploy.helpers import (
     CLASSES,
     HALVES,
@@ -84,20 +81,20 @@ def test_a_cascade_runs_each_body_only_where_some_stage_needs_it(society, monkey
 
 @pytest.mark.parametrize(("room", "runs"), [(2**28, 2), (0, 4)])
 def test_features_are_kept_only_within_a_bound(society, monkeypatch, room, runs):
-    networks, expected = Networks(society), all_outputs(society, INPUTS)
+    networks, expected = Runner(society), all_outputs(society, INPUTS)
     members = {name: society.members[name] for name in ("filter", "left", "general", "right")}
-    chunk = Chunk(networks, members, shared_bodies(networks, members, INPUTS), [INPUTS])
-    monkeypatch.setattr("logifold.society.inference.chunk.FEATURE_BYTES", room)
+    chunk = Chunk(Voters(networks, members), [INPUTS])
+    monkeypatch.setattr("logifold.members.chunk.FEATURE_BYTES", room)
     sizes = count_rows_run(monkeypatch)
     torch.testing.assert_close(chunk.logits(CPU), expected)
     assert len(sizes) == runs
 
 
 def test_routed_rows_are_gathered_into_full_batches(society, monkeypatch):
-    networks, rows = Networks(society), torch.arange(0, 500, 3)
+    networks, rows = Runner(society), torch.arange(0, 500, 3)
     expected = networks.logits(society.members["left"], [INPUTS[rows]])
     sizes = count_rows_run(monkeypatch)
-    chunk = Chunk(networks, society.members, {}, INPUTS.split(64))
+    chunk = Chunk(Voters(networks, {"left": society.members["left"]}), INPUTS.split(64))
     assert torch.allclose(chunk.answer(lambda ask: ask("left", rows), CPU), expected, atol=1e-5)
     assert sizes == {"left": [64, 64, 39]}
 
@@ -117,7 +114,7 @@ def test_dict_batches_are_joined_only_if_padded_alike(tmp_path, monkeypatch, len
     society.add("words", Words(), val=[{"tokens": labels[:, None], "labels": labels}])
     batches = [{"tokens": labels[n : n + 4, None].repeat(1, length)} for n, length in enumerate(lengths)]
     sizes = count_rows_run(monkeypatch)
-    chunk = Chunk(Networks(society, {"words": Words}), society.members, {}, batches)
+    chunk = Chunk(Voters(Runner(society, {"words": Words}), society.members), batches)
     assert chunk.answer(lambda ask: ask("words", torch.tensor([0, 2, 5, 7])), CPU).argmax(1).tolist() == [
         0,
         2,
@@ -144,12 +141,11 @@ class Epoch(nn.Module):
 )
 def test_epochs_of_a_frozen_body_share_it_unless_more_follows_the_head(tmp_path, after, shared):
     society = Society(tmp_path, CLASSES)
-    first, second = (society.add(f"epoch{n}", Epoch(after, n), val=VAL) for n in (1, 2))
-    members = {"epoch1": first, "epoch2": replace(second, network=first.network)}
-    networks = Networks(society, {"epoch1": Epoch(after)})
-    bodies = shared_bodies(networks, members, INPUTS)
-    assert len(bodies) == 2 * shared
-    logits = Chunk(networks, members, bodies, INPUTS.split(200)).logits(CPU)
+    for n in (1, 2):
+        society.add(f"epoch{n}", Epoch(after, n), val=VAL)
+    voters = Voters(Runner(society, dict.fromkeys(society.members, Epoch(after))), society.members)
+    assert len(voters.shares(INPUTS)) == 2 * shared
+    logits = Chunk(voters, INPUTS.split(200)).logits(CPU)
     assert torch.allclose(logits["epoch2"], Epoch(after, 2)(INPUTS), atol=1e-5)
 
 
@@ -159,7 +155,7 @@ def test_equal_weights_that_compute_something_else_are_not_shared(tmp_path):
     society.add("plain", reader([2, 3], THIN), val=VAL)
     society.add("mirrored", mirrored, val=VAL)
     society.add("scaled", reader([2, 3], THIN), val=VAL, transform=lambda inputs: 2 * inputs)
-    assert not shared_bodies(Networks(society), society.members, INPUTS)
+    assert not Runner(society).shares(society.members, INPUTS)
 
 
 def test_a_cascade_refuses_nan(society):

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from logifold import Chart, Harvest, Society
 from logifold.evolution import Training
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
 from logifold.training.recipe import Recipe
 from tests.helpers import blobs, trainer
 
@@ -51,7 +51,7 @@ def stored(society, member):
 def rerun(society, member, build=None, inputs=None):
     """The member's validation logits from its stored weights, as a new process would get them."""
     inputs = rows(601, 1).tensors[0] if inputs is None else inputs
-    return Networks(Society(society.path), build or {"base": network}).logits(member, [inputs])
+    return Runner(Society(society.path), build or {"base": network}).logits(member, [inputs])
 
 
 def with_other_calibration_rows(society):

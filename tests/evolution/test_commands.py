@@ -11,7 +11,7 @@ import pytest
 
 from logifold import Society
 from logifold.cli import main
-from logifold.society.inference import loading as networks
+from logifold.members import networks
 from tests.cli.helpers import CONFIG
 from tests.helpers import ROOT
 

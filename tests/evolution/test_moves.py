@@ -1,7 +1,5 @@
 """What `evolve` does in each situation, and the operation that cleans labels."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch import nn
@@ -53,7 +51,7 @@ def spoilt(data, share):
     ],
 )
 def test_the_move_suits_the_chart_and_the_budget(society, passes, timed, settings, training_error, move):
-    leader = replace(society.members["base/epoch-001"], network=settings)
+    leader = society.members["base/epoch-001"].with_body(network=settings)
     fixed = {"recipe_epochs": 2, "history": [], "answering": 0.2, "images": False}
     asked = {"passes": passes, "timed": timed, "training_error": training_error}
     chosen = choose_move(

@@ -19,7 +19,7 @@ from logifold.evolution import (
 )
 from logifold.evolution.engine.domains import cover
 from logifold.evolution.operations.migration import bad_rows
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
 from tests.evolution.helpers import QUIET, loaders, network, rerun, rows, stored, training, weights
 
 PARENT = "base/epoch-001"
@@ -45,8 +45,8 @@ def test_a_frozen_specialist_shares_its_parents_body_and_computes_it_once(societ
     before, after = weights(society, parent), weights(society, child)
     assert all(after[key].equal(before[key]) for key in before if not key.startswith("3."))
     assert child.weights["0.weight"] == parent.weights["0.weight"]
-    # Three quarters of the training rows and the validation rows, once each, and a few rows to find the head.
-    assert 384 + 601 <= sum(seen) <= 384 + 601 + 16
+    # Three quarters of the training rows and the validation rows, once each, and a few for the proof.
+    assert 384 + 601 <= sum(seen) <= 384 + 601 + 48
     assert society.evidence().accuracy(child.name) > 0.85
     torch.testing.assert_close(rerun(society, child), stored(society, child))
     assert (child.lineage.operation, child.lineage.parents) == ("specialize", [PARENT])
@@ -70,7 +70,7 @@ def test_a_fine_tuned_specialist_moves_its_body_on_its_own_classes_only(society)
 @pytest.mark.filterwarnings("ignore:.*no better than chance")
 def test_the_automatic_targets_are_the_classes_below_the_charts_accuracy(society):
     for name, bias in (("shy", [0, -9, -9, -9]), ("shier", [-9, 0, -9, 0])):
-        net = Networks(society, {"base": network}).copy(society.members[PARENT])
+        net = Runner(society, {"base": network}).copy(society.members[PARENT])
         net[3].bias.data += torch.tensor(bias)
         society.add(name, net, val=loaders()[1])
     given = training(epochs=0, build={"shy": network, "shier": network})
@@ -126,7 +126,7 @@ def test_a_marriage_trains_both_parents_copies_under_a_layer_without_bias(societ
 
 
 def test_a_clone_starts_afresh_even_if_build_holds_the_trained_network(society):
-    trained = Networks(society, {"base": network}).copy(society.members[PARENT])
+    trained = Runner(society, {"base": network}).copy(society.members[PARENT])
     first, second = (
         weights(society, clone(society, training(epochs=0, seed=seed, build={"base": trained}), PARENT))
         for seed in (0, 1)
@@ -157,7 +157,7 @@ def test_adversarial_training_resists_the_attack_better(society):
         child = fine_tune(
             society, training(epochs=5, recipe=FAST, keep="last"), PARENT, adversarial=adversarial
         )
-        net, moved = Networks(society, {"base": network}).copy(child), inputs.clone().requires_grad_()
+        net, moved = Runner(society, {"base": network}).copy(child), inputs.clone().requires_grad_()
         functional.cross_entropy(net(moved), labels).backward()
         return functional.cross_entropy(net(inputs + 0.5 * moved.grad.sign()), labels)
 

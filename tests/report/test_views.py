@@ -9,13 +9,13 @@ import torch
 from sklearn.metrics import confusion_matrix
 
 from logifold import Rule, Society, Vote
+from logifold.members.member import Lineage, Member
 from logifold.report.evaluation import Evaluation
 from logifold.report.growth import GrowthEstimator
 from logifold.report.methods import Observations
 from logifold.report.views.comparison import verdict
 from logifold.report.views.history import lineage_view
 from logifold.report.views.survey import varied_first
-from logifold.society.member import Lineage, Member
 from logifold.voting import outputs
 from logifold.voting.baselines import average
 from logifold.voting.glued.rule import Glued
@@ -207,7 +207,7 @@ def test_growth_hears_every_chart_and_forgets_those_that_leave():
     whole = estimator.measure(evidence, names)
     assert (
         whole.society
-        > estimator.measure(evidence, estimator._committee(evidence.atlas)).society
+        > estimator.measure(evidence, estimator._committee(evidence)).society
         > whole.best_member
     )
     assert estimator.measure(evidence, names[:20]) == GrowthEstimator(400, 4).measure(evidence, names[:20])

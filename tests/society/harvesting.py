@@ -8,7 +8,8 @@ def harvest(path, seed, epochs, reports=None):
     class Reporting(Harvest):
         def on_validation_end(self, trainer, module):
             if reports is not None:
-                reports.send(f"{self._label}/epoch-{trainer.current_epoch:03d}")
+                members = self.society.members.values()
+                reports.send([member.name for member in members if member.run_id == self.run_id][-1])
 
     callback = Reporting(Society(path, CLASSES), "run")
     fitting = trainer(callback, max_epochs=epochs, num_sanity_val_steps=0)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from logifold import Chart, Folds, Harvest, LogifoldError, LogifoldModule, Society
 from logifold.deploy import compress, export
 from logifold.evolution import Training, average, fine_tune, marry, specialize, widen
-from logifold.models.calling.extra_state import pack, unpack
+from logifold.models.extra_state import pack, unpack
 from tests.helpers import CLASSES, blobs, loader, network, trainer
 from tests.training.projects import Plain
 
@@ -157,29 +157,44 @@ def test_a_probe_holds_no_value_of_the_data(society):
     inputs, labels = blobs(121, 1).tensors
     inputs[:, 5] = 1234.5625
     society.add("net", network(), val=DataLoader(TensorDataset(inputs, labels), 121))
-    (probe,) = json.loads(next((society.path / "members").iterdir()).read_text())["probes"]
+    probe = json.loads(next((society.path / "members").iterdir()).read_text())["bodies"][0]["probe"]
     assert set(probe["inputs"]["low"] + probe["inputs"]["high"]).isdisjoint(inputs.flatten().tolist())
 
 
-class Doubling(Plain):
-    """From its second epoch on, its step does more than `forward`."""
+class Restless(Plain):
+    """From its second epoch on it is random, until that is switched off."""
 
-    def validation_step(self, batch, _):
-        return {"logits": self(batch[0].flip(1) if self.current_epoch else batch[0])}
+    noise = 0.0
+
+    def on_train_epoch_start(self):
+        self.noise = float(self.current_epoch)
+
+    def forward(self, inputs):
+        return self.body(inputs + self.noise * torch.randn_like(inputs))
 
 
-def test_a_mismatch_is_stored_with_the_epochs_that_have_it_until_a_build_proves_them(society):
-    with pytest.warns(UserWarning, match="does more than `forward`"):
-        fit(society, Doubling(), epochs=3)
+def test_a_mismatch_is_stored_with_the_epochs_that_have_it(society):
+    with pytest.warns(UserWarning, match="It is random"):
+        fit(society, Restless(), epochs=3)
     society = Society(society.path)
     assert society.check()[0].startswith("Each of 'run/epoch-001', 'run/epoch-002' does not give")
     with pytest.warns(UserWarning, match="left out"):
-        assert voters(LogifoldModule(society, build={"run": Doubling})) == ["run/epoch-000"]
-    society.remove(["run/epoch-000"])
-    assert society.check(loader(121, 1), {"run": Edited}) == society.check() == []
-    assert len(voters(LogifoldModule(society, build={"run": Edited}))) == 2
+        assert voters(LogifoldModule(society, build={"run": Restless})) == ["run/epoch-000"]
+
+
+class Guarded(Plain):
+    """It differs from `Plain` only on inputs that no validation row has."""
+
+    def forward(self, inputs):
+        return self.body(inputs) * (1 if len(inputs) > 4 else -1)
+
+
+def test_real_rows_outweigh_a_probe_for_the_build_that_they_were_run_with(society):
+    fit(society, Plain())
     with pytest.raises(LogifoldError, match="No member can be run"):
-        LogifoldModule(society, build={"run": Plain})(INPUTS)
+        voters(LogifoldModule(society, build={"run": Guarded}))
+    assert society.check(loader(121, 1), {"run": Guarded}) == []
+    assert len(voters(LogifoldModule(society, build={"run": Guarded}))) == 2
 
 
 def test_threads_get_the_votes_that_they_get_alone(society):

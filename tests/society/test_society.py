@@ -123,11 +123,11 @@ def test_two_splits_with_the_same_labels_are_told_apart(tmp_path):
     model = torch.nn.Sequential(torch.nn.Flatten(), network())
     society = Society(tmp_path / "society", CLASSES[::-1])
     val, test = (ImageFolder(tmp_path / split, ToTensor()) for split in ("val", "test"))
-    society.add("a", model, val=DataLoader(val))
-    society.add("b", model, val=DataLoader(Subset(val, [0, 1, 2])))
+    society.add("a", model, CLASSES, val=DataLoader(val))
+    society.add("b", model, CLASSES, val=DataLoader(Subset(val, [0, 1, 2])))
     assert society.evidence().labels.tolist() == [2, 1, 0]
     with pytest.raises(LogifoldError, match=r"test/cat/0\.png"):
-        society.add("c", model, val=DataLoader(test))
+        society.add("c", model, CLASSES, val=DataLoader(test))
 
 
 def test_a_class_that_no_chart_knows_is_refused_only_when_voting(tmp_path):

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from logifold import Harvest, Society
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
 from tests.helpers import CLASSES, blobs, network, trainer
 
 
@@ -172,7 +172,7 @@ def harvest(folder, kind, precision="32-true", how=None, averaging=None, **optio
 
 def largest_gap(society, kind, given):
     """How far any member, when it is run, lies from the logits that it stored."""
-    networks, stored = Networks(society, {"run": given}), society.evidence().logits
+    networks, stored = Runner(society, {"run": given}), society.evidence().logits
     inputs = [kind.inputs(batch) for batch in batches(kind, 41, 1)]
     return max(
         float((networks.logits(member, inputs).double() - stored[name].double()).abs().max())

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from logifold import LogifoldModule, Society
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
 from tests.helpers import blobs, loader, network, python, trainer
 
 SCRIPT = Path(__file__).with_name("ddp_script.py")
@@ -16,7 +16,7 @@ FIRST_RUN = ["coarse/epoch-000", "coarse/epoch-001", "pair/epoch-000", "legacy"]
 
 def check_against_one_process(folder, ranks):
     society, (inputs, labels) = Society(folder / "society"), blobs(121, 1).tensors
-    evidence, networks = society.evidence(), Networks(society, BUILD)
+    evidence, networks = society.evidence(), Runner(society, BUILD)
     assert torch.equal(evidence.labels, labels)
     for name, member in society.members.items():
         assert torch.allclose(evidence.logits[name], networks.logits(member, [inputs]), atol=1e-5), name

@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 from logifold import Harvest, LogifoldError, LogifoldModule, Society
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
 from logifold.society.storage.tensors import TensorStore
 from tests.helpers import CLASSES, blobs, chart, loader, network, trained_society, trainer
 
@@ -22,7 +22,7 @@ def trained(tmp_path_factory):
 @pytest.mark.parametrize("accuracy", [None, 0.8])
 def test_every_way_of_voting_agrees(trained, rule, accuracy):
     society, build = trained
-    networks = Networks(society, build)
+    networks = Runner(society, build)
     outputs = {name: networks.copy(member)(INPUTS) for name, member in society.members.items()}
     expected = society.vote(outputs, rule, accuracy)
     module = LogifoldModule(society, rule, accuracy, build=build)

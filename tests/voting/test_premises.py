@@ -21,7 +21,7 @@ from logifold import Harvest, LogifoldClassifier, LogifoldError, LogifoldModule,
 from logifold.evolution import Training, clone
 from logifold.report.results import result_files
 from logifold.report.terminal import print_evaluation
-from logifold.society.rows.premises import check_run
+from logifold.society.premises import check_run
 from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:An accuracy of|.*no better than chance")

@@ -131,7 +131,7 @@ def _create(folder: Path, add: Callable[[Path], None]) -> None:
 
 
 def _add_outputs(folder: Path, name: str, source: str, settings: Settings) -> None:
-    from logifold.society.admission.adding import Addition
+    from logifold.society.adding.addition import Addition
 
     society = logifold.Society(folder, _classes(settings))
     reading = {"outputs": _reading(settings, ""), "labels": _reading(settings, "labels_")}
@@ -158,7 +158,7 @@ def _add_model(folder: Path, name: str, source: str, settings: Settings) -> None
     import torch
 
     from logifold.data.load import load_data
-    from logifold.society.admission.adding import Addition
+    from logifold.society.adding.addition import Addition
 
     data = load_data(settings.data)
     is_new = not (folder / "society.json").exists()

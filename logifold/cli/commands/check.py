@@ -27,10 +27,9 @@ class Settings:
 
 
 def main(path: str, overrides: list[str]) -> None:
-    from logifold.society.society import find_damage
 
     society = logifold.Society(path)
-    if problems := find_damage(society.path):
+    if problems := society.damage():
         raise DamageError("\n  ".join([f"The society at {path} is damaged:", *problems]))
     print(f"The society at {path} is whole: {len(society)} members.")
     if not (able := [member for member in society.members.values() if member.weights is not None]):

@@ -15,7 +15,7 @@ from logifold.errors import LogifoldError
 from logifold.setting import setting
 
 if TYPE_CHECKING:
-    from logifold.society.member import Member
+    from logifold.members.member import Member
 
 ARGUMENTS = ("SOCIETY", "INPUTS...")
 

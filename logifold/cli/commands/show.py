@@ -7,7 +7,7 @@ import logifold
 from logifold.errors import LogifoldError, listing
 
 if TYPE_CHECKING:
-    from logifold.society.member import Member
+    from logifold.members.member import Member
     from logifold.voting.evidence import Evidence
 
 ARGUMENTS = ("SOCIETY",)

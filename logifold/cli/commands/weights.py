@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import logifold
 from logifold.cli.settings import read_settings
-from logifold.errors import LogifoldError
+from logifold.errors import LogifoldError, listing
 from logifold.setting import setting
 
 ARGUMENTS = ("SOCIETY", "FILE")
@@ -34,6 +34,7 @@ def main(path: str, file: str, overrides: list[str]) -> None:
     import torch
     from safetensors.torch import save
 
+    from logifold.models.extra_state import is_extra
     from logifold.report.output_folder import write_new_file
 
     society = logifold.Society(path)
@@ -41,10 +42,14 @@ def main(path: str, file: str, overrides: list[str]) -> None:
     weights = society.state_dict(member.name, settings.fold)
     content = io.BytesIO()
     if target.suffix == ".safetensors":
+        if plain := [key for key, value in weights.items() if is_extra(key, value)]:
+            raise LogifoldError(
+                f"{listing(plain, 3)} is no plain tensor, which safetensors needs. Write a .pt file."
+            )
         content.write(save(weights))
     else:
         torch.save(weights, content)
     write_new_file(target, content.getvalue())
     print(f"{file} holds the weights of {member.name!r}.")
-    if member.steps or member.merge:
+    if member.body.steps or member.head.merge:
         print("That member also changes its inputs or merges its outputs, which weights alone do not.")

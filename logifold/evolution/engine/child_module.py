@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from logifold.errors import LogifoldError
-from logifold.models.calling.batches import labelled, split_batch
-from logifold.models.calling.state import evaluating, weights_of
-from logifold.models.composite import read_logits
-from logifold.society.inference.running import Transform, run_member
-from logifold.society.member import Member
-from logifold.society.rows.loaders import first_of_each, planned_rows
+from logifold.members.loaders import first_of_each, planned_rows
+from logifold.members.member import Member, Transform
+from logifold.models.layout import labelled, split_batch
+from logifold.models.state import evaluating, weights_of
 from logifold.training.chart import Chart
 from logifold.training.ranks import each_loader, from_every_rank
 from logifold.training.recipe import rate_factor
@@ -43,12 +41,16 @@ class ChildModule(Chart):
 
     def __init__(self, net: nn.Module, member: Member, transform: Transform | None, **chart: Any) -> None:
         super().__init__(net, targets=member.targets, **chart)
-        self.member, self._transform = member, [transform]
+        self.member = member
+        # In a list, so that a transform that is a module does not count among the weights.
+        self._transform = [transform]
         self.read: Callable[[Any], Tensor] | None = None
         self.source: LightningDataModule | None = None
         self.score: Callable[[Tensor], float] | None = None
         self.teacher: Callable[[Any], Tensor] | None = None
-        self.adversarial, self.seconds, self.batches = 0.0, 0.0, 0
+        self.adversarial = 0.0
+        self.seconds = 0.0
+        self.batches = 0
         self.limit: float | None = None
         self.seed: int | None = None
         self.answers = torch.empty(0)
@@ -67,13 +69,12 @@ class ChildModule(Chart):
     def logits(self, inputs: Any) -> Tensor:
         """The member's (rows, targets) logits on raw inputs."""
         (transform,) = self._transform
-        outputs = run_member(self.member, self.net, inputs, transform)
-        return read_logits(outputs, self.member.kind, self.member.merge)
+        return self.member.head(self.member.body.run(self.net, inputs, transform).clone())
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         if self.teacher is None:
             return super().training_step(batch, batch_idx)
-        inputs = (self.unpack or split_batch)(batch)[0]
+        inputs = split_batch(batch, self.unpack)[0]
         wanted = self.teacher(inputs)
         # Batch norm cannot train on one row.
         with evaluating(self.net.modules() if len(wanted) == 1 else ()):

@@ -21,14 +21,13 @@ from logifold.evolution.engine.parents import Child, choose_parent, inherited_re
 from logifold.evolution.engine.training import Training
 from logifold.evolution.registry import WANTED_ACCURACY, all_operations
 from logifold.files import fingerprint
-from logifold.models.calling.state import weights_of
+from logifold.members.loaders import like, sample_ids
+from logifold.members.member import Lineage, Member, check_name
+from logifold.members.precision import Precision
 from logifold.models.composite import head_of
-from logifold.society.admission.joining import Answers, enrol_child
-from logifold.society.inference.probe import layouts_like
-from logifold.society.inference.running import precision_settings
-from logifold.society.member import CUSTOM, Lineage, Member, check_name
-from logifold.society.rows.loaders import sample_ids
-from logifold.society.rows.premises import check_run
+from logifold.models.state import weights_of
+from logifold.society.admitting import Answers, admit
+from logifold.society.premises import check_run
 from logifold.society.society import Society
 from logifold.training.ranks import on_rank_zero
 from logifold.training.recipe import Recipe
@@ -68,11 +67,16 @@ class ChildTraining:
         needs_labels: bool = True,
         **settings: Any,
     ) -> None:
-        self.society, self.training, self.operation, self.settings = society, training, operation, settings
+        self.society = society
+        self.training = training
+        self.operation = operation
+        self.settings = settings
         self.epochs = epochs if training.epochs is None else training.epochs
         all_operations()[operation].check_numbers(**settings)
-        given, self.recipe = training.recipe, training.recipe_over(recipe or Recipe())
-        self.labels, self._start = training.read_labels(society, not needs_labels), time.monotonic()
+        given = training.recipe
+        self.recipe = training.recipe_over(recipe or Recipe())
+        self.labels = training.read_labels(society, not needs_labels)
+        self._start = time.monotonic()
         # Starting the ranks may seed the program again, so it comes before `seeded`.
         self._ranks = training.ranks
         settings |= {"keep": training.keep, "seed": training.seed}
@@ -163,27 +167,32 @@ class ChildTraining:
         # The clock of a resumed run includes the time before it was stopped.
         seconds = max(time.monotonic() - self._start, module.seconds)
         settings = self.settings | ({"recipe": asdict(self.recipe), "rows": len(rows)} if self.epochs else {})
-        settings |= precision_settings(module.trainer.precision, module.trainer.strategy.root_device)
         cost = {"seconds": round(seconds, 3), "epochs": round(epochs, 2)}
-        # Preprocessing that could not be stored is found under the run's name.
-        custom = {"name": CUSTOM} in child.member.steps
-        run = child.member.run if custom else self.name.rpartition("/")[0] or self.name
+        precision = Precision.on(module.trainer.strategy.root_device, module.trainer.precision)
         member = replace(
-            child.member,
+            child.member.with_body(precision=precision),
             name=self.name,
-            run=run,
-            lineage=Lineage(self.operation, [parent.name for parent in parents], settings, cost),
+            # A name such as "grown/first" asks for a place in a run.
+            run=self.name.rpartition("/")[0] or self.name,
+            role="child",
             run_id=self.key,
+            label=None,
+            tag=None,
             epoch=best.get("epoch"),
             step=None,
+            recipe=asdict(self.recipe) | {"epochs": cost["epochs"]}
+            if child.is_fresh
+            else child.member.recipe,
+            lineage=Lineage(self.operation, [parent.name for parent in parents], settings, cost),
         )
 
         def store() -> Member:
             labels = self.society.labels
             assert labels is not None
-            probed = child.networks.probed(member, layouts_like(training.some_inputs()), best["weights"])
+            inputs = training.feed(self.society, training.val_loader).first_inputs()
+            proved = child.runner.proved(member, inputs, best["weights"])
             answers = Answers(best["logits"], labels, is_trained=is_trained)
-            joined = enrol_child(self.society, probed, answers, best["weights"])
+            joined = admit(self.society, proved, answers, [best["weights"]], quiet=True)
             shutil.rmtree(folder, ignore_errors=True)
             return joined
 
@@ -240,7 +249,7 @@ def train_copy(
     The ``options`` are the keywords of `ChildTraining`.
     """
     source = choose_parent(society, parent, training)
-    options["recipe"] = options.get("recipe") or inherited_recipe(society, source)
+    options["recipe"] = options.get("recipe") or inherited_recipe(source)
     if (job := ChildTraining(society, training, operation, parents=[parent], **options)).done:
         return job.done
     with job.seeded():
@@ -250,8 +259,7 @@ def train_copy(
 def _dealt(loader: DataLoader[Any], trainer: Trainer, seed: int) -> DataLoader[Any]:
     """This rank's share of a loader. Lightning's own sampler would shuffle by the program's one seed."""
     sampler: Any = DistributedSampler(loader.dataset, trainer.world_size, trainer.global_rank, seed=seed)
-    kept = ("batch_size", "drop_last", "collate_fn", "num_workers", "pin_memory", "worker_init_fn")
-    return DataLoader(loader.dataset, sampler=sampler, **{key: getattr(loader, key) for key in kept})
+    return like(loader, sampler=sampler, drop_last=loader.drop_last)
 
 
 class _Checkpoint(Callback):

@@ -1,5 +1,6 @@
 """Finding a network's last layer, and giving a child a new one."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,22 @@ from torch import Tensor, nn
 from logifold.errors import LogifoldError
 from logifold.evolution.engine.parents import Child
 from logifold.evolution.engine.training import Training
+from logifold.members.member import Head
+from logifold.models.batches import same_tensors
 from logifold.models.building import BUILDERS
-from logifold.models.calling.state import Shell, weights_of
+from logifold.models.calling import Tap
 from logifold.models.composite import HEADS, head_of
+from logifold.models.state import Shell, weights_of
 from logifold.voting.targets import ClassName
 
 
 def find_head(child: Child, training: Training, head: str | None) -> tuple[str, Tensor]:
     """The path of the last layer that runs with one output per column, and its outputs on the sample."""
+    if child.member.body.network["name"] == "folded":
+        raise LogifoldError(
+            f"{child.member.name!r} is the mean of folds, and has no one last layer. Add one fold's weights, "
+            "from society.state_dict(name, fold=0), and make that the parent."
+        )
     calls: list[tuple[str, Tensor]] = []
     layers = {path: layer for path, layer in child.net.named_modules() if isinstance(layer, HEADS)}
     if head is not None:
@@ -32,17 +41,19 @@ def find_head(child: Child, training: Training, head: str | None) -> tuple[str, 
         for hook in hooks:
             hook.remove()
     member = child.member
-    width = member.merge["width"] if member.merge else len(member.targets)
-    fitting = [call for call in calls if len(layers[call[0]].weight) in (width, 1 if width == 2 else width)]
+    width = member.width
+    call = member.body.call
+    place = call.tap.layer if call.tap else call.place
+    fitting = [each for each in calls if len(layers[each[0]].weight) in (width, 1 if width == 2 else width)]
     if not fitting:
         raise LogifoldError(
             f"The last layer of {member.name!r} cannot be found: "
             + (f"{head!r} is not a layer" if head else "there is no linear or convolutional layer")
             + f" that runs and has {width} outputs. Name the layer that gives the logits with `head`."
         )
-    path, outputs = next((call for call in fitting if call[0] == member.place), fitting[-1])
+    path, outputs = next((each for each in fitting if each[0] == place), fitting[-1])
     # A layer that runs twice gives no one table of outputs.
-    return path, outputs if [call[0] for call in calls].count(path) == 1 else torch.empty(0)
+    return path, outputs if [each[0] for each in calls].count(path) == 1 else torch.empty(0)
 
 
 def inheritance(old: list[list[ClassName]], new: list[list[ClassName]]) -> Tensor:
@@ -67,27 +78,31 @@ def with_head(
 
     Also returns that layer's path, and whether its outputs are the child's logits as they stand.
     """
-    member, (path, outputs) = parent.member, find_head(parent, training, head)
-    assert member.network is not None
-    if member.network["name"] in (*BUILDERS, "headed") and path == member.network.get("head", "head"):
-        network = {**member.network, "outputs": len(targets)}
+    member = parent.member
+    merge = member.head.merge
+    path, outputs = find_head(parent, training, head)
+    settings = member.body.network
+    if settings["name"] in (*BUILDERS, "headed") and path == settings.get("head", "head"):
+        network = {**settings, "outputs": len(targets)}
     else:
-        network = {"name": "headed", "parent": member.network, "head": path, "outputs": len(targets)}
-    changes: dict[str, Any] = {"targets": targets, "merge": None}
+        network = {"name": "headed", "parent": settings, "head": path, "outputs": len(targets)}
+    call = member.body.call
+    kind = member.head.kind
     is_table = outputs.ndim == 2
-    if is_table and not (
-        outputs.shape == (logits := parent.sample(training)).shape and outputs.equal(logits)
-    ):
+    if is_table and (call.tap or not same_tensors(outputs, parent.sample(training))):
         # Whatever follows the layer, such as a sigmoid, was made for the old outputs. The child stops short.
-        changes |= {"place": path or None, "kind": "logits"}
-    child = parent.rebuilt(network, **changes)
+        call = replace(call, tap=Tap(path)) if call.tap else replace(call, place=path or None)
+        kind = "logits"
+    elif call.tap and call.tap.operation:
+        call = replace(call, tap=replace(call.tap, shape=[len(targets)]))
+    child = parent.rebuilt(network, call, targets=targets, head=Head(kind))
     prefix = f"{path}." if path else ""
     replaced = f"{prefix}weight", f"{prefix}bias"
     Shell(child.net).load({key: x for key, x in weights_of(parent.net).items() if key not in replaced})
     shares = inheritance(member.targets, targets)
     before, after = head_of(parent.net, path), head_of(child.net, path)
-    if member.merge:
-        shares = shares @ inheritance([[i] for i in range(member.merge["width"])], member.merge["columns"])
+    if merge:
+        shares = shares @ inheritance([[i] for i in range(merge["width"])], merge["columns"])
     shares = shares[:, -len(before.weight) :].to(before.weight.dtype)
     after.weight.copy_((shares @ before.weight.flatten(1)).view(after.weight.shape))
     after.bias.copy_(0 if before.bias is None else shares @ before.bias)

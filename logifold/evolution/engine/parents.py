@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.engine.child_module import ChildModule
 from logifold.evolution.engine.training import Training
-from logifold.society.inference.loading import Networks
-from logifold.society.inference.running import Transform
-from logifold.society.member import Member
+from logifold.members.member import Member, Transform
+from logifold.members.runner import Runner
+from logifold.models.calling import Call
 from logifold.society.society import Society
 from logifold.training.recipe import Recipe
 from logifold.voting.goal import Goal
@@ -30,27 +30,16 @@ def choose_parent(society: Society, name: str | None, training: Training) -> Mem
             "Harvest with weights=True, or add the model itself."
         )
     # A view has its parent's weights, and a child of it would see all its inputs changed.
-    able = [name for name in able if members[name].lineage.operation != "view"] or able
+    able = [name for name in able if members[name].role != "view"] or able
     ranked = rank(society.evidence(able).sound(), "loss", Goal(check_metric(training.metric)))
-    return members[Networks(society, training.build).runnable(ranked or able, most=1)[0]]
+    return members[Runner(society, training.build).runnable(ranked or able, most=1)[0]]
 
 
-def founder(society: Society, member: Member) -> Member:
-    """The nearest of the member and its first parents that was trained from fresh weights."""
-    members = society.members
-    while member.lineage.parents and member.lineage.operation != "clone":
-        parent = members.get(member.lineage.parents[0])
-        # A later member may have taken the name of a parent that was removed.
-        if parent is None or parent.number >= member.number:
-            break
-        member = parent
-    return member
-
-
-def inherited_recipe(society: Society, member: Member) -> Recipe:
-    """The recipe of the member's `founder`, if it was recorded."""
-    recorded = founder(society, member).lineage.settings.get("recipe") or {}
-    return Recipe(**{field.name: recorded[field.name] for field in fields(Recipe) if field.name in recorded})
+def inherited_recipe(member: Member) -> Recipe:
+    """The one with which its network was trained from fresh weights, if that was recorded."""
+    return Recipe(
+        **{field.name: member.recipe[field.name] for field in fields(Recipe) if field.name in member.recipe}
+    )
 
 
 @dataclass
@@ -60,20 +49,24 @@ class Child:
     member: Member
     net: nn.Module
     transform: Transform | None
-    networks: Networks
+    society: Society
+    runner: Runner
     adversarial: float = 0.0
+    #: Whether its weights owe nothing to a parent's.
+    is_fresh: bool = False
 
     @classmethod
     def of(cls, society: Society, parent: Member, training: Training) -> "Child":
         """An exact copy of a member."""
-        networks = Networks(society, training.build)
-        transform = networks.transform(parent)
-        return cls(parent, networks.copy(parent), transform, networks)
+        runner = Runner(society, training.build)
+        return cls(parent.as_one_network(), runner.copy(parent), runner.transform(parent), society, runner)
 
-    def rebuilt(self, network: dict[str, Any], **changes: Any) -> "Child":
+    def rebuilt(self, network: dict[str, Any], call: Call | None = None, **changes: Any) -> "Child":
         """A child with another network, whose weights are as its settings make them."""
-        member = replace(self.member, network=network, **changes)
-        return replace(self, member=member, net=self.networks._make(member))
+        member = replace(self.member, **changes).with_body(
+            network=network, call=call or self.member.body.call
+        )
+        return replace(self, member=member, net=self.runner.networks.make(member.body))
 
     def module(self, training: Training, recipe: Recipe | None = None) -> ChildModule:
         """A module that trains or runs this very network."""
@@ -81,16 +74,17 @@ class Child:
             self.net,
             self.member,
             self.transform,
-            classes=self.networks.society.classes,
+            classes=self.society.classes,
             recipe=recipe,
             emphasis=training.emphasis,
-            unpack=training.unpack,
+            unpack=self.society.unpacker(training.unpack),
         )
-        module.source, module.adversarial = training.data_module, self.adversarial
+        module.source = training.data_module
+        module.adversarial = self.adversarial
         module.reader = training.reader
         return module
 
     @torch.no_grad()
     def sample(self, training: Training) -> Tensor:
         """Its (rows, targets) logits on a few training inputs, which are the same at every call."""
-        return self.module(training).eval().logits(training.some_inputs()).float()
+        return self.module(training).eval().logits(training.some_inputs(self.society)).float()

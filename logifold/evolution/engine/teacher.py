@@ -8,8 +8,8 @@ from lightning import LightningModule
 from torch import Tensor
 
 from logifold.evolution.engine.training import Training
-from logifold.society.inference.chunk import Chunk
-from logifold.society.inference.loading import Networks
+from logifold.members.chunk import Chunk, Voters
+from logifold.members.runner import Runner
 from logifold.society.membership import Committee
 from logifold.society.society import Society
 from logifold.voting.glued.rule import Glued
@@ -19,25 +19,22 @@ class Teacher:
     """The glued vote of some members. It is fitted without the calibration rows, which must shape no child.
 
     Attributes:
-        voters: Those of the members that it runs, by name.
+        voters: Those of the members that it runs.
     """
 
     def __init__(self, society: Society, training: Training, members: Committee) -> None:
-        self._networks, everyone = Networks(society, training.build), society.members
-        evidence = society.evidence(self._networks.runnable(society.select(members)))
-        self._rule = Glued().fit(evidence.for_choosing())
-        self.voters = {name: everyone[name] for name in self._rule.voters}
+        runner = Runner(society, training.build)
+        everyone = society.members
+        evidence = society.evidence(runner.runnable(society.select(members)))
+        self._rule = Glued().fit(evidence.sound().for_choosing())
+        self.voters = Voters(runner, {name: everyone[name] for name in self._rule.voters})
 
     def on(self, module: LightningModule) -> Callable[[Any], Tensor]:
         """From raw inputs to (rows, classes) probabilities, on whichever device the module is by then."""
 
         def probabilities(inputs: Any) -> Tensor:
-            self._networks.to(module.device)
-            chunk, rule = (
-                Chunk(self._networks, self.voters, {}, [inputs], keep=True),
-                self._rule.to(module.device),
-            )
-            return chunk.answer(lambda ask: rule.vote_lazily(ask, chunk.n_rows), module.device).probabilities
+            self.voters.runner.to(module.device)
+            return Chunk(self.voters, [inputs], keep=True).vote(self._rule.to(module.device)).probabilities
 
         return probabilities
 

@@ -9,31 +9,35 @@ from typing import Any, TypeVar
 import torch
 from lightning import LightningDataModule, LightningModule, Trainer
 from torch import Tensor
-from torch.utils import data
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.registry import EPOCHS
-from logifold.models.calling.batches import Unpack, labelled, split_batch
-from logifold.models.calling.hooks import own_hooks, through_hooks
-from logifold.society.inference.loading import Build
-from logifold.society.rows.loaders import (
-    first_of_each,
+from logifold.members.feed import Feed
+from logifold.members.loaders import (
+    batch_size,
+    is_numbered,
+    like,
     planned_rows,
     require_whole_pass,
+    rows_of,
     sample_ids,
 )
+from logifold.members.runner import Build
+from logifold.models.layout import Unpack
+from logifold.society.membership import Membership
 from logifold.society.society import Society
-from logifold.training.ranks import each_loader, has_passing_ranks, on_rank_zero
+from logifold.training.either import either
+from logifold.training.lightning_internals import ranks_end_with_each_call
+from logifold.training.ranks import each_loader, on_rank_zero
 from logifold.training.recipe import Recipe
-from logifold.voting.labels import LabelReader, as_column
+from logifold.voting.labels import LabelReader
 from logifold.voting.metrics import Metric, check_metric
 from logifold.voting.targets import ClassName
 
 T = TypeVar("T")
 
 KEEPS = ("best", "last", "coverage")
-_OVER_ALL_ROWS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 _SAME_PROCESSES = (
     "Operations need the same processes from start to end. Use strategy='ddp' in a script, or one device."
 )
@@ -78,7 +82,9 @@ class Training:
             raise LogifoldError(f"`keep` must be one of {listing(KEEPS)}, not {self.keep!r}.")
         if any(word in str(self.trainer.get("strategy")) for word in ("spawn", "fork", "notebook")):
             raise LogifoldError(_SAME_PROCESSES)
-        self.data_module = self.train if isinstance(self.train, LightningDataModule) else None
+        self.data_module: Any = (
+            self.train if isinstance(self.train, either("core", "LightningDataModule")) else None
+        )
         loaders: list[Any] = [self.train, self.val]
         if self.data_module is not None:
             self.data_module.prepare_data()
@@ -87,15 +93,17 @@ class Training:
             loaders = [self.data_module.train_dataloader(), own]
         self.train_loader: Any = loaders[0]
         self.val_loader: Any = loaders[1]
-        if not isinstance(self.train_loader, DataLoader) or isinstance(
-            self.train_loader.dataset, data.IterableDataset
-        ):
+        if not is_numbered(self.train_loader):
             raise LogifoldError(
                 "Operations choose their own rows, so `train` must be one DataLoader over a data set with "
                 "numbered rows, or a LightningDataModule that gives one."
             )
         require_whole_pass([planned_rows(self.val_loader)], self.val_loader, "Training")
-        self.rows = _rows_of(self.train_loader)
+        if self.train_loader.batch_sampler is None:
+            raise LogifoldError("Operations make their own batches. Give the training loader a `batch_size`.")
+        self.rows = rows_of(self.train_loader, may_draw=True)
+        if not len(self.rows):
+            raise LogifoldError("The training loader is empty.")
         # Set by `evolve`, whose children must fit a budget of time.
         self.time_limit: float | None = None
         #: Reads the training labels as `read_labels` last did.
@@ -119,45 +127,37 @@ class Training:
 
         Where they are ``optional`` they are not read, and are all -1.
         """
-
-        def read(loader: DataLoader[Any]) -> list[Any]:
-            with torch.random.fork_rng(devices=[]):
-                return [label for batch in loader for label in as_column(labelled(batch, self.unpack)[1])]
-
-        if (key := (tuple(society.classes), optional)) not in self._labels:
-            order, given = first_of_each(torch.tensor(planned_rows(self.val_loader))), read(self.val_loader)
-            reader, self.reader = (
-                society.label_reader(self.val_loader),
-                society.label_reader(self.train_loader),
-            )
-            val = reader.known([given[row] for row in order.tolist()], society.labels)
+        key = tuple(society.classes), optional
+        if key not in self._labels:
+            reader = society.label_reader(self.val_loader)
+            val = reader.known(self.feed(society, self.val_loader).labels(), society.labels)
+            self.reader = society.label_reader(self.train_loader)
             self.reader.count_as(reader)
-            everything = self.loader(torch.arange(len(self.rows)))
-            train = torch.full_like(self.rows, -1) if optional else self.reader(read(everything))
+            everything = self.feed(society, self.loader(torch.arange(len(self.rows))))
+            train = torch.full_like(self.rows, -1) if optional else self.reader(everything.labels())
             self._labels[key] = train, val, self.reader
         train, val, self.reader = self._labels[key]
         if (validation := society.validation) is not None:
             validation.require_same(val, sample_ids(self.val_loader.dataset), "to be trained")
         return train
 
-    def some_inputs(self) -> Any:
+    def feed(self, society: Membership, loader: DataLoader[Any]) -> Feed:
+        """A loader's batches as the society's members get them."""
+        return Feed(loader, society.unpacker(self.unpack), self.data_module)
+
+    def some_inputs(self, society: Membership) -> Any:
         """A few raw training inputs, which are the same at every call."""
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            batch = next(iter(self.loader(torch.arange(min(8, len(self.rows))))))
-            if (source := self.data_module) is not None:
-                batch = through_hooks(source, own_hooks(source), batch, torch.device("cpu"))
-        return (self.unpack or split_batch)(batch)[0]
+        (inputs,) = self.feed(
+            society, self.loader(torch.arange(min(8, batch_size(self.train_loader), len(self.rows))))
+        ).kept_inputs()
+        return inputs
 
     def loader(self, rows: Tensor, shuffle: bool = False) -> DataLoader[Any]:
         """A loader like the user's over some of its rows, which may repeat."""
-        own, chosen = self.train_loader, self.rows[rows]
-        options = {key: getattr(own, key) for key in ("num_workers", "pin_memory", "worker_init_fn")}
-        dataset = Subset(own.dataset, chosen.tolist())
-        return DataLoader(dataset, collate_fn=own.collate_fn, **options, **self.batching(len(rows), shuffle))
+        return like(self.train_loader, self.rows[rows].tolist(), **self.batching(len(rows), shuffle))
 
     def batching(self, n_rows: int, shuffle: bool) -> dict[str, Any]:
-        size = self.train_loader.batch_size or getattr(self.train_loader.batch_sampler, "batch_size", 32)
+        size = batch_size(self.train_loader)
         # A last batch of a few rows would upset BatchNorm just before the child is stored.
         return {"batch_size": size, "shuffle": shuffle, "drop_last": shuffle and n_rows >= 16 * size}
 
@@ -179,7 +179,7 @@ class Training:
 
     @cached_property
     def ranks(self) -> Trainer:
-        if has_passing_ranks(trainer := self.make_trainer()):
+        if ranks_end_with_each_call(trainer := self.make_trainer()):
             raise LogifoldError(_SAME_PROCESSES)
         if trainer.world_size > 1:
             # The other ranks exist only after a Trainer has run something.
@@ -190,21 +190,3 @@ class Training:
 class _Idle(LightningModule):
     def test_step(self, batch: Any, batch_idx: int) -> None:
         pass
-
-
-def _rows_of(loader: DataLoader[Any]) -> Tensor:
-    """The data set's rows that a loader trains on: its sampler may be what holds out the validation rows."""
-    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
-    if isinstance(sampler, data.WeightedRandomSampler):
-        rows = sampler.weights.nonzero().squeeze(1)
-    elif isinstance(sampler, _OVER_ALL_ROWS):
-        rows = torch.arange(len(loader.dataset))  # type: ignore[arg-type]
-    elif loader.batch_sampler is None:
-        raise LogifoldError("Operations make their own batches. Give the training loader a `batch_size`.")
-    else:
-        with torch.random.fork_rng(devices=[]):
-            drawn = sampler if sampler is not None else (row for b in loader.batch_sampler for row in b)
-            rows = torch.tensor([int(row) for row in drawn]).unique()
-    if not len(rows):
-        raise LogifoldError("The training loader is empty.")
-    return rows

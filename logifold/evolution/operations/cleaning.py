@@ -8,7 +8,7 @@ from logifold.evolution import engine
 from logifold.evolution.registry import register
 
 if TYPE_CHECKING:
-    from logifold.society.member import Member
+    from logifold.members.member import Member
     from logifold.society.society import Society
 
 
@@ -22,7 +22,7 @@ def clean(
     keeps at least the likelier half of its rows, so a rare or hard one is not lost.
     """
     source = engine.choose_parent(society, parent, training)
-    recipe = engine.inherited_recipe(society, source)
+    recipe = engine.inherited_recipe(source)
     job = engine.ChildTraining(society, training, "clean", parents=[parent], name=name, recipe=recipe)
     if job.done:
         return job.done

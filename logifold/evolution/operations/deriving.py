@@ -10,8 +10,8 @@ from logifold.evolution import engine
 from logifold.evolution.registry import Setting, register
 
 if TYPE_CHECKING:
-    from logifold.society.derived.bench import Bench
-    from logifold.society.member import Member
+    from logifold.members.member import Member
+    from logifold.society.candidates import Candidates
     from logifold.society.society import Society
 
 
@@ -24,7 +24,7 @@ def average(
     Args:
         members: A run, or members that are the same network. By default the run of the best active one.
     """
-    from logifold.society.derived.means import add_means
+    from logifold.society.means import add_means, require_alike
 
     def add() -> list[Member]:
         everyone = society.members
@@ -39,7 +39,9 @@ def average(
             raise LogifoldError(
                 "A mean needs two members or more. Name a run with several epochs as `members`."
             )
-        return add_means(_bench(society, training, epochs), epochs, training.metric or "accuracy")
+        if all(member.bodies for member in epochs):
+            require_alike(society, epochs)
+        return add_means(_candidates(society, training, epochs), epochs, training.metric or "accuracy")
 
     return training.on_rank_zero(add)
 
@@ -67,31 +69,30 @@ def add_views(
         parent: A member or a run. By default the run of the best active member.
     """
     from logifold.models.views import plan_views
-    from logifold.society.derived import views as viewing
-    from logifold.society.derived.ranking import ranked
+    from logifold.society import views as viewing
+    from logifold.society.ranking import ranked
 
     def add() -> list[Member]:
         everyone, asked = society.members, parent or engine.choose_parent(society, None, training).run
         best = ranked(
             society, (everyone[name] for name in society.select([asked])), training.metric or "accuracy"
         )
-        return viewing.add_views(_bench(society, training, best[:1]), best[0], views)
+        return viewing.add_views(_candidates(society, training, best[:1]), best[0], views)
 
-    society._views.update(plan_views(views)[1])
+    society.functions.update(plan_views(views)[1])
     return training.on_rank_zero(add)
 
 
-def _bench(society: Society, training: engine.Training, members: Sequence[Member]) -> Bench:
-    from logifold.society.derived.bench import Bench
-    from logifold.society.inference.loading import Networks
+def _candidates(society: Society, training: engine.Training, members: Sequence[Member]) -> Candidates:
+    from logifold.members.runner import Runner
+    from logifold.society.candidates import Candidates
 
     for member in members:
         if member.n_folds or member.weights is None:
             reason = "is the mean of folds, each with rows of its own" if member.n_folds else "has no weights"
             raise LogifoldError(f"{member.name!r} {reason}. Give `average` or `views` to Harvest instead.")
     training.read_labels(society, optional=True)
-    networks = Networks(society, training.build)
-    networks.to(training.ranks.strategy.root_device)
+    runner = Runner(society, training.build, device=training.ranks.strategy.root_device)
     for member in members:
-        networks.require_proof(member)
-    return Bench(networks, training.train_loader, training.val_loader, training.unpack, training.data_module)
+        runner.require_proof(member)
+    return Candidates(society, runner, training.feed(society, training.val_loader), training.train_loader)

@@ -9,7 +9,7 @@ from logifold.evolution import engine
 from logifold.evolution.registry import HEAD, register
 
 if TYPE_CHECKING:
-    from logifold.society.member import Member
+    from logifold.members.member import Member
     from logifold.society.society import Society
 
 
@@ -42,7 +42,7 @@ def distill(
     import torch
 
     source = engine.choose_parent(society, parent, training)
-    options: dict[str, Any] = {"epochs": 10, "recipe": engine.inherited_recipe(society, source), "head": head}
+    options: dict[str, Any] = {"epochs": 10, "recipe": engine.inherited_recipe(source), "head": head}
     options["teachers"] = None if members is None else list(members)
     job = engine.ChildTraining(
         society, training, "distill", parents=[parent], name=name, needs_labels=False, **options
@@ -58,5 +58,8 @@ def distill(
         child, complete = engine.Child.of(society, source, training), [[name] for name in society.classes]
         if source.targets != complete:
             child = engine.with_head(child, training, complete, head)[0]
-        parents = [source, *(member for member in teacher.voters.values() if member.name != source.name)]
+        parents = [
+            source,
+            *(member for member in teacher.voters.members.values() if member.name != source.name),
+        ]
         return job.train(child, parents, torch.arange(len(training.rows)), adjust=teach)

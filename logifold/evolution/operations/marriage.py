@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from logifold.errors import LogifoldError, listing
@@ -11,7 +12,7 @@ from logifold.evolution.registry import register
 from logifold.training.recipe import Recipe
 
 if TYPE_CHECKING:
-    from logifold.society.member import Member
+    from logifold.members.member import Member
     from logifold.society.society import Society
     from logifold.voting.targets import NamedTargets
 
@@ -37,8 +38,10 @@ def marry(
     """
     import torch
 
-    from logifold.models.calling.state import Shell, weights_of
+    from logifold.members.member import Head
+    from logifold.models.calling import Call
     from logifold.models.composite import MAX_PARENTS
+    from logifold.models.state import Shell, weights_of
     from logifold.voting.targets import name_targets, resolve_targets
 
     if isinstance(parents, str) or not 2 <= len(parents) <= MAX_PARENTS:
@@ -51,21 +54,31 @@ def marry(
     if job.done:
         return job.done
     members = [engine.choose_parent(society, parent, training) for parent in parents]
-    if len({str(member.preprocessing) for member in members}) > 1:
+    if len({str(member.body.steps) for member in members}) > 1:
         raise LogifoldError(
             f"{listing(member.name for member in members)} preprocess their inputs differently, and a child "
             "has one transform. Marry parents that share theirs."
         )
     known = {name for member in members for target in member.targets for name in target}
     named = named or [[name] for name in classes if name in known]
+    whole = [member.as_one_network() for member in members]
     described = [
-        {"network": m.network, "targets": len(m.targets), "place": m.place, "kind": m.kind, "merge": m.merge}
-        for m in members
+        {
+            "network": each.body.network,
+            "call": asdict(each.body.call),
+            "targets": len(each.targets),
+            **asdict(each.head),
+        }
+        for each in whole
     ]
+    calls = [each.body.call for each in whole]
+    # Parents that take different inputs each pick their own from the batch.
+    layout = calls[0].layout if len({repr(call.layout) for call in calls}) == 1 else None
+    call = Call(layout, by_rows=all(call.by_rows for call in calls))
     with job.seeded(), torch.no_grad():
         copies = [engine.Child.of(society, member, training) for member in members]
         network = {"name": "married", "parents": described, "outputs": len(named)}
-        child = copies[0].rebuilt(network, targets=named, kind="logits", place=None, merge=None)
+        child = copies[0].rebuilt(network, call, targets=named, head=Head())
         net: Any = child.net
         for inner, copy in zip(net.parents, copies, strict=True):
             Shell(inner).load(weights_of(copy.net))

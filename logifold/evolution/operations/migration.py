@@ -11,7 +11,7 @@ from logifold.training.recipe import Recipe
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from logifold.society.member import Member
+    from logifold.members.member import Member
     from logifold.society.society import Society
     from logifold.voting.evidence import Evidence
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ from logifold.evolution.registry import HEAD, Setting, register
 from logifold.training.recipe import Recipe
 
 if TYPE_CHECKING:
-    from logifold.society.member import Member
+    from logifold.members.member import Member
     from logifold.society.society import Society
 
 
@@ -37,16 +36,18 @@ def clone(
 
 
 def _fresh(parent: engine.Child) -> engine.Child:
+    from logifold.models.building import build_keys
     from logifold.models.reference.fast import Whitening
 
-    if '"name": "custom"' in json.dumps(parent.member.network):
+    parent = replace(parent, is_fresh=True)
+    if build_keys(parent.member.body.network):
         # The module in `build` may be the trained one. Layers that its owner froze stay as they are.
         for layer in parent.net.modules():
             reset = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
             if reset and all(weight.requires_grad for weight in layer.parameters()):
                 reset()
         return parent
-    child = parent.rebuilt(parent.member.network or {})
+    child = parent.rebuilt(parent.member.body.network)
     for path, layer in child.net.named_modules():
         if isinstance(layer, Whitening):
             layer.load_state_dict(parent.net.get_submodule(path).state_dict())
@@ -113,7 +114,7 @@ def scale(
     wanted, path = (child.sample(training) * factor).softmax(1), engine.find_head(child, training, head)[0]
     for tensor in head_of(child.net, path).parameters():
         tensor.detach().mul_(factor)
-    if source.merge or not child.sample(training).softmax(1).allclose(wanted, atol=1e-2):
+    if source.head.merge or not child.sample(training).softmax(1).allclose(wanted, atol=1e-2):
         raise LogifoldError(
             f"The logits of {source.name!r} are merged, or are not those of its layer {path!r}, so they "
             "cannot be scaled. Name its last layer with `head`, or specialize it first."
@@ -123,14 +124,15 @@ def scale(
 
 def grows_throughout(member: Member) -> bool:
     """Whether widening reaches every layer of the member's network."""
-    return bool((member.network or {}).get("widths"))
+    return not member.n_folds and bool(member.body.network.get("widths"))
 
 
 def _wider(parent: engine.Child, training: engine.Training, factor: float, head: str | None) -> engine.Child:
-    from logifold.models.calling.state import Shell, weights_of
     from logifold.models.composite import head_of
+    from logifold.models.state import Shell, weights_of
 
-    network, old = parent.member.network or {}, weights_of(parent.net)
+    network = parent.member.body.network
+    old = weights_of(parent.net)
     if grows_throughout(parent.member):
 
         def grown(width: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 from logifold.errors import LogifoldError, listing
 from logifold.evolution.engine.child_training import DivergedError
-from logifold.evolution.engine.parents import choose_parent, founder, inherited_recipe
+from logifold.evolution.engine.parents import choose_parent, inherited_recipe
 from logifold.evolution.engine.training import Training
 from logifold.evolution.operations.evolving import check_budget
 from logifold.evolution.registry import all_operations
@@ -19,8 +19,8 @@ from logifold.evolution.search.probing import seconds_per_pass, takes_images, tr
 from logifold.evolution.search.situation import Situation
 from logifold.evolution.search.strategy import Move, choose_move
 from logifold.files import fingerprint, now
-from logifold.society.inference.loading import Networks
-from logifold.society.member import Member, check_name
+from logifold.members.member import Member, check_name
+from logifold.members.runner import Runner
 from logifold.society.society import Society
 from logifold.voting.evidence import Evidence
 from logifold.voting.goal import Goal
@@ -93,7 +93,7 @@ class _Evolution:
             return journal["plan"]
         leader = agree(lambda: choose_parent(self.society, None, self.training))
         probed = self.society, leader, self.training, self.labels
-        if self.timed and (network := fingerprint(leader.network)) not in self._pace:
+        if self.timed and (network := fingerprint(leader.body.network)) not in self._pace:
             self._pace[network] = seconds_per_pass(*probed)
         if leader.name not in self._error:
             self._error[leader.name] = training_error(*probed)
@@ -111,21 +111,21 @@ class _Evolution:
         return list(best.values())
 
     def _can_be_parent(self, member: Member) -> bool:
-        if member.lineage.operation == "view":
+        if member.role == "view":
             return False
         with suppress(LogifoldError):
-            return self._networks.obstacle(member) is None
+            return self._runner.obstacle(member) is None
         return False
 
     @cached_property
-    def _networks(self) -> Networks:
-        return Networks(self.society, self.training.build)
+    def _runner(self) -> Runner:
+        return Runner(self.society, self.training.build)
 
     def _new_plan(self, leader: Member, pace: float) -> dict[str, Any] | None:
         journal, evidence = self.journal, self.society.evidence().sound().for_choosing()
         passes = (self.budget - journal[self.unit]) / pace
         answering = _ANSWERING * len(self.training.val_loader.dataset) / len(self.labels)
-        answering *= 2 if (leader.network or {}).get("mirror") else 1
+        answering *= 2 if leader.body.network.get("mirror") else 1
         if self.timed:
             passes -= (time.monotonic() - self._clock) / pace + answering
         situation = Situation(
@@ -133,12 +133,12 @@ class _Evolution:
             self._parents(leader, evidence),
             self.labels,
             passes=passes,
-            recipe_epochs=founder(self.society, leader).lineage.cost.get("epochs") or math.inf,
+            recipe_epochs=leader.recipe.get("epochs") or math.inf,
             timed=self.timed,
             history=journal["generations"],
             training_error=self._error[leader.name],
             answering=answering,
-            images=takes_images(self.training),
+            images=takes_images(self.society, self.training),
         )
         if passes <= 0 or (move := choose_move(situation)) is None:
             self._write(finished=[self.unit, self.budget])
@@ -160,7 +160,7 @@ class _Evolution:
         move, members = Move(**plan["move"]), self.society.members
         if plan["child"] in members or move.parent not in members:
             return [members[plan["child"]]] if plan["child"] in members else []
-        recipe = self.training.recipe_over(inherited_recipe(self.society, members[move.parent]))
+        recipe = self.training.recipe_over(inherited_recipe(members[move.parent]))
         recipe = replace(recipe, lr=recipe.lr * move.rate, muon_lr=recipe.muon_lr * move.rate)
         # Taking the last epoch spares the validation passes, and leaves those rows one choice fewer to fit.
         epochs = min(move.epochs, self.training.epochs or move.epochs)

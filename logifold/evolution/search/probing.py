@@ -9,8 +9,7 @@ from torch import Tensor
 
 from logifold.evolution.engine.parents import Child, inherited_recipe
 from logifold.evolution.engine.training import Training
-from logifold.models.calling.batches import split_batch
-from logifold.society.member import Member
+from logifold.members.member import Member
 from logifold.society.society import Society
 from logifold.voting.evidence import own_order
 
@@ -25,7 +24,7 @@ def seconds_per_pass(society: Society, member: Member, training: Training, label
     stamps = list[float]()
     stamp = LambdaCallback(on_train_batch_end=lambda *_: stamps.append(time.monotonic()))
     child = Child.of(society, member, training)
-    module = child.module(training, training.recipe_over(inherited_recipe(society, member)))
+    module = child.module(training, training.recipe_over(inherited_recipe(member)))
     # Rows of the flat target only, so that a partial chart is timed on whole batches.
     rows = (module.owner[labels] >= 0).nonzero().squeeze(1)
     trainer = training.make_trainer(max_epochs=-1, max_steps=_STEPS, callbacks=[stamp])
@@ -49,9 +48,7 @@ def training_error(society: Society, member: Member, training: Training, labels:
     return float((module.answers.argmax(1) != truth[rows]).double().mean())
 
 
-def takes_images(training: Training) -> bool:
+def takes_images(society: Society, training: Training) -> bool:
     """Whether a batch's inputs are one tensor of grey or colour images."""
-    with torch.random.fork_rng(devices=[]):
-        batch = next(iter(training.loader(torch.arange(1))))
-    inputs = (training.unpack or split_batch)(batch)[0]
+    inputs = training.some_inputs(society)
     return isinstance(inputs, Tensor) and inputs.ndim == 4 and inputs.shape[1] in (1, 3)

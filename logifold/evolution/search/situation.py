@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from logifold.evolution.search.judging import Trial
-from logifold.society.member import Member
+from logifold.members.member import Member
 from logifold.voting.evidence import Evidence
 from logifold.voting.targets import owners
 

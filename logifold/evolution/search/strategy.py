@@ -160,7 +160,7 @@ def _views(situation: Situation) -> tuple[list[str], float]:
     """The built-in views that could tell something new, and what a chart's cost in passes."""
     if not situation.images:
         return [], 0.0
-    views = ["shift"] if (situation.leader.network or {}).get("mirror") else ["mirror", "shift"]
+    views = ["shift"] if situation.leader.body.network.get("mirror") else ["mirror", "shift"]
     return views, len(plan_views(views)[0]) * situation.answering
 
 

@@ -32,7 +32,7 @@ def make_views(outcome: Outcome) -> dict[str, View]:
         scored = {"answers": answers_view(outcome, labelled), **titled}
     views = {
         **scored,
-        "atlas": atlas_view(methods.evidence.atlas, survey),
+        "atlas": atlas_view(methods.evidence, survey),
         "tree": tree_view(methods, survey.accuracy),
         "map": map_view(outcome),
         "growth": growth_view(family, voters),

@@ -5,11 +5,10 @@ from collections.abc import Collection, Mapping
 
 import torch
 
+from logifold.members.member import Member
 from logifold.report.growth import GrowthEstimator
-from logifold.report.views.survey import run_of
 from logifold.report.views.view import Column, Plot, Row, Table, View
 from logifold.report.words import count, some
-from logifold.society.member import Member
 from logifold.society.society import Society
 from logifold.voting.evidence import Evidence
 
@@ -60,15 +59,16 @@ def lineage_view(
     members: Mapping[str, Member], accuracy: Mapping[str, float], voters: Collection[str]
 ) -> View | None:
     """The members that have an ``accuracy``, by run, each run under that of its first parent."""
+    run_of = {name: member.series for name, member in members.items()}
     runs: dict[str, list[Member]] = defaultdict(list)
     for name, member in members.items():
         if name in accuracy:
-            runs[run_of(name)].append(member)
+            runs[member.series].append(member)
     children: dict[str | None, list[str]] = defaultdict(list)
     earlier: set[str] = set()
     for run, (first, *_) in runs.items():
         # A parent's name may have been freed and used again, so only an earlier run can be one.
-        parent = next((run_of(name) for name in first.lineage.parents if run_of(name) in earlier), None)
+        parent = next((run_of[name] for name in first.lineage.parents if run_of.get(name) in earlier), None)
         children[parent].append(run)
         earlier.add(run)
     rows, stack = list[Row](), [(run, 0) for run in reversed(children[None])]

@@ -35,7 +35,8 @@ def map_view(outcome: Outcome) -> View | None:
     places = torch.cat(parts) if width == 2 else _principal_plane(torch.cat(parts))
     names = list(outcome.methods.rule.atlas.charts)
     charts = [names[chart] for chart in answerers[sample].tolist()]
-    runs = [run for run, _ in Counter(map(run_of, charts)).most_common()]
+    run_by_chart = {name: run_of(outcome.methods.evidence, name) for name in names}
+    runs = [run for run, _ in Counter(map(run_by_chart.get, charts)).most_common()]
     rank = {run: place for place, run in enumerate(runs)}
     points: list[Row] = [
         {
@@ -43,13 +44,13 @@ def map_view(outcome: Outcome) -> View | None:
             "x": x,
             "y": y,
             "chart": chart,
-            "run": run_of(chart) if rank[run_of(chart)] < COLOURS else "(others)",
+            "run": run_by_chart[chart] if rank[run_by_chart[chart]] < COLOURS else "(others)",
             "answer": str(vote.classes[int(vote.prediction[row])]),
             "wrong": outcome.labels is not None and bool(vote.prediction[row] != outcome.labels[row]),
         }
         for row, (x, y), chart in zip(sample.tolist(), places.tolist(), charts, strict=True)
     ]
-    points.sort(key=lambda point: rank[run_of(point["chart"])])
+    points.sort(key=lambda point: rank[run_by_chart[point["chart"]]])
     where = "in their own plane" if width == 2 else "on their first two principal components"
     note = (
         f"{count(len(sample), 'input')} {where}, coloured by the run of the chart that answers for each. "

@@ -10,19 +10,20 @@ from logifold.report.views.images import heat_png
 from logifold.report.views.survey import Survey, varied_first
 from logifold.report.views.view import Cell, Column, Grid, Row, Table, View
 from logifold.report.words import count, method_name, some
+from logifold.voting.evidence import Evidence
 from logifold.voting.outputs import CHUNK_VALUES
 from logifold.voting.refined.tree import target_tree
-from logifold.voting.targets import Atlas
 
 MOST_CHARTS = 40
 MOST_CLASSES = 32
 MOST_ROWS = 1000
 
 
-def atlas_view(atlas: Atlas, survey: Survey) -> View:
+def atlas_view(evidence: Evidence, survey: Survey) -> View:
     """Charts against classes. A large atlas gives its best charts, its hardest classes and an overview."""
+    atlas = evidence.atlas
     names = list(atlas.charts)
-    chosen = set(varied_first(atlas, survey.accuracy)[:MOST_CHARTS])
+    chosen = set(varied_first(evidence, survey.accuracy)[:MOST_CHARTS])
     charts = [place for place, name in enumerate(names) if name in chosen]
     best = survey.recall.masked_fill(survey.thick, 0).nan_to_num().amax(0)
     best[survey.recall.isnan().all(0)] = 2

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from logifold.voting.evidence import Evidence
-from logifold.voting.targets import Atlas, owners
+from logifold.voting.targets import owners
 
 
 @dataclass(frozen=True)
@@ -45,22 +46,19 @@ class Survey:
         return Survey(torch.stack(recall), torch.stack(thick), accuracy)
 
 
-def run_of(chart: str) -> str:
-    """The run that a harvested chart's name starts with, or the whole of any other name.
-
-    >>> run_of("coarse/epoch-003"), run_of("timm/resnet18")
-    ('coarse', 'timm/resnet18')
-    """
-    return chart.rpartition("/epoch-")[0] or chart
+def run_of(evidence: Evidence, chart: str) -> str:
+    """The run that a chart is shown under. A pool's charts have only their names to tell it."""
+    return evidence.runs.get(chart) or chart.rpartition("/epoch-")[0] or chart
 
 
-def varied_first(atlas: Atlas, accuracy: Mapping[str, float]) -> list[str]:
+def varied_first(evidence: Evidence, accuracy: Mapping[str, float]) -> list[str]:
     """The charts in an order whose every beginning is a fair sample: the best of each kind come first.
 
     Sets of targets take turns, and within each set so do the runs.
     """
+    atlas = evidence.atlas
     order = sorted(atlas.charts, key=lambda name: -accuracy[name])
-    for kind in (run_of, atlas.charts.__getitem__):
+    for kind in (partial(run_of, evidence), atlas.charts.__getitem__):
         seen = Counter[object]()
         turn = {}
         for name in order:

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +27,8 @@ from logifold.files import (
     transaction,
 )
 from logifold.limits import MAX_CHARTS
-from logifold.models.views import own_views
-from logifold.society.member import CUSTOM, Member
+from logifold.members.member import Member, Weights
+from logifold.models.views import function_keys
 from logifold.society.storage.records import read_member
 from logifold.society.storage.tensors import Hold, TensorStore, by_pack, contents
 from logifold.society.storage.validation import Validation, first_marks
@@ -183,7 +182,7 @@ class Store:
             folder.rmdir()
 
     def _record(self, path: Path) -> Member:
-        member = read_member(read_document(path), self.header, partial(self.read_note, strict=True))
+        member = read_member(read_document(path), self)
         self._packs[member.name] = set(by_pack(member.references()))
         self.tensors.seen |= {ref.rpartition("/")[2]: ref for ref in (member.weights or {}).values()}
         return member
@@ -287,7 +286,7 @@ class Store:
         logits: Tensor,
         labels: Tensor,
         sample_ids: list[str] | None,
-        weights: Mapping[str, Tensor] | None,
+        weights: Sequence[Weights],
         is_trained: bool = False,
     ) -> Member:
         """Store a member whole. The same one again changes nothing, and another under its name is refused.
@@ -318,7 +317,10 @@ class Store:
                 member = replace(
                     member,
                     outputs=self.tensors.put(files, {validation.key: logits}),
-                    weights=None if weights is None else self.tensors.put(files, weights, share=True),
+                    bodies=[
+                        replace(body, weights=self.tensors.put(files, own, share=True))
+                        for body, own in zip(member.bodies, weights, strict=True)
+                    ],
                     number=1 + max((other.number for other in members.values()), default=0),
                     joined=now(),
                     trained_on=trained_on,
@@ -358,18 +360,17 @@ class Store:
                 if members.get(name) == before:
                     files.write_document(self.member_path(name), after.to_document())
 
-    def is_same(self, old: Member, new: Member, logits: Tensor, weights: Mapping[str, Tensor] | None) -> bool:
+    def is_same(self, old: Member, new: Member, logits: Tensor, weights: Sequence[Weights]) -> bool:
         """Whether a newcomer, with these (rows, targets) logits and weights, is the stored member again."""
+        if (old.targets, old.head) != (new.targets, new.head):
+            return False
+        if not weights or not old.bodies:
+            return self.logits_reference(old).endswith(tensor_digest(logits))
         # Equal weights are the same member even if another device rounds their outputs differently.
-        if weights is None or old.weights is None:
-            same = self.logits_reference(old).endswith(tensor_digest(logits))
-        else:
-            same = contents(old.weights) == {key: tensor_digest(tensor) for key, tensor in weights.items()}
-            unstored = old.transform == CUSTOM or own_views(old.transform)
-            same = same and (not unstored or self._close(old, logits))
-        return same and all(
-            getattr(old, key) == getattr(new, key) for key in ("targets", "transform", "merge", "kind")
-        )
+        digests = [{key: tensor_digest(tensor) for key, tensor in own.items()} for own in weights]
+        if [contents(body.weights) for body in old.bodies] != digests or old.body.steps != new.body.steps:
+            return False
+        return not function_keys(old.body.steps) or self._close(old, logits)
 
     def _close(self, member: Member, logits: Tensor) -> bool:
         return self.logits(member).float().allclose(logits.float(), rtol=0.02, atol=0.02)

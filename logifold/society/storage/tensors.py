@@ -19,14 +19,13 @@ from torch import Tensor
 
 from logifold.errors import DamageError
 from logifold.files import Transaction, fingerprint, stamp, tensor_digest
+from logifold.members.member import References
 
 #: Smaller tensors stay in their own member's pack. Sharing a zero bias or a step count would save nothing,
 #: and would let one damaged file take unrelated members with it.
 SHARED_FROM_BYTES = 1024
 
 _PACK = "[0-9a-f]{32}"
-
-References = dict[str, str]
 
 
 def contents(references: Mapping[str, str]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from logifold.errors import LogifoldError
 from logifold.files import fingerprint, tensor_digest
-from logifold.society.member import Member
+from logifold.members.member import Member
 from logifold.voting.copies import find_originals
 from logifold.voting.evidence import mark_calibration
 from logifold.voting.targets import resolve_targets

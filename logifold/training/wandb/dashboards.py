@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from logifold.models.calling.batches import Unpack, labelled, tensors_in
+from logifold.members.loaders import planned_rows, sample_ids
+from logifold.models.batches import tensors_in
+from logifold.models.layout import Unpack, labelled
 from logifold.report.evaluation import Evaluation
 from logifold.report.views.view import Grid, Plot, Row, View
-from logifold.society.rows.loaders import planned_rows, sample_ids
+from logifold.training.either import either
 from logifold.training.ranks import each_loader
 
 #: The tables that W&B also draws as bars: the keys of each bar's name and length.
@@ -58,7 +59,7 @@ def log_views(
         for alarm in evaluation.alarms():
             warnings.warn(alarm, stacklevel=1)
     for logger in trainer.loggers if trainer.is_global_zero else ():
-        if isinstance(logger, WandbLogger):
+        if isinstance(logger, either("loggers", "WandbLogger")):
             import wandb
 
             rule = evaluation.methods.rule

@@ -10,9 +10,9 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from logifold import LogifoldError, LogifoldModule, Society
+from logifold.members.member import Member
 from logifold.models.pretrained import label_names, library_network, load_pretrained
-from logifold.society.admission.mapping import with_mapping
-from logifold.society.member import Member
+from logifold.society.adding.mapping import with_mapping
 from tests.helpers import CLASSES, loader, network
 from tests.society.admission.helpers import pictures, predictions, refused, run, save_pictures, stored
 
@@ -50,7 +50,7 @@ NAMES = [
 
 def columns(mapping, names=NAMES):
     member = Member("m", "m", [["cat"], ["dog"]])
-    return with_mapping(member, mapping, torch.zeros(1, 5), names).merge["columns"]
+    return with_mapping(member, mapping, torch.zeros(1, 5), names).head.merge["columns"]
 
 
 def test_outputs_are_found_by_name_synonym_or_position():
@@ -89,7 +89,7 @@ def test_a_torchvision_classifier_is_stored_with_its_preprocessing(society):
     member = society.add(
         "net", net, {"cat": "tabby", ("dog", "fox"): "151-268"}, val=val, transform=transform
     )
-    assert member.merge["columns"][0] == [281]
+    assert member.head.merge["columns"][0] == [281]
     images = torch.stack([image for image, _ in val.dataset])
     again = LogifoldModule(Society(society.path))._networks.logits(member, [images])
     assert torch.allclose(again, stored(society, "net"), atol=1e-5)

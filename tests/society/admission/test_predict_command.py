@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 from logifold import LogifoldModule, Society
+from logifold.members.probe import ROWS
 from tests.helpers import CLASSES, loader, python
 from tests.society.admission.helpers import (
     first_three,
@@ -95,7 +96,8 @@ def test_a_member_keeps_its_precision_on_a_cpu_with_bf16(
     seen = set()
 
     def note(layer, inputs, outputs):
-        if isinstance(layer, torch.nn.Linear):
+        # A probe's rows are run with no autocast.
+        if isinstance(layer, torch.nn.Linear) and len(outputs) != ROWS:
             seen.add(outputs.dtype)
 
     with torch.nn.modules.module.register_module_forward_hook(note):

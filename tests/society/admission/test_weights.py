@@ -17,7 +17,8 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from logifold import Chart, LogifoldError, LogifoldModule, Society
-from logifold.society.admission.state_dicts import load_strictly
+from logifold.models.state import Shell
+from logifold.society.adding.state_dicts import load_strictly
 from tests.helpers import CLASSES, loader, network, trainer
 from tests.society.admission.helpers import Project, stored
 
@@ -89,12 +90,12 @@ def test_random_trees_load_exactly_and_never_with_a_key_lost_or_gained():
         saved, fresh = (tree(seed % 3, random.Random(seed)) for _ in range(2))
         prefix = "".join(draw.choices(["module.", "_orig_mod.", "model."], k=draw.randint(0, 2)))
         state = {prefix + key: value for key, value in saved.state_dict().items()}
-        load_strictly(fresh, state, "x")
+        load_strictly(Shell(fresh), state, "x")
         assert all(map(torch.equal, saved.parameters(), fresh.parameters()))
         lost = draw.choice(list(state))
         for broken in ({k: v for k, v in state.items() if k != lost}, {**state, "ema." + lost: state[lost]}):
             with pytest.raises(LogifoldError, match="does not fit"):
-                load_strictly(fresh, broken, "x")
+                load_strictly(Shell(fresh), broken, "x")
 
 
 def test_tied_weights_load_from_one_copy_and_never_from_two_that_differ(society):
@@ -207,8 +208,11 @@ def test_a_data_set_with_another_order_of_classes_is_never_passed_over(society):
     val.dataset.classes = CLASSES[::-1]
     with pytest.raises(LogifoldError, match="Say with `targets`"):
         society.add("old", prefixed(""), val=val, network=network)
-    with pytest.warns(UserWarning, match="society's order is assumed"):
-        society.add("module", network(), val=val)
+    reader = nn.Linear(6, 3, bias=False)
+    reader.weight.data = torch.eye(3, 6)
+    assert society.add("its order", reader, val=val).targets[0] == ["fox"]
+    reader.weight.data = torch.eye(3, 6).flip(0)
+    assert society.add("our order", reader, val=val).targets[0] == ["cat"]
     assert society.add("old", prefixed(""), CLASSES[::-1], val=val, network=network).targets[0] == ["fox"]
 
 

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 from logifold import LogifoldError, LogifoldModule, Society
 from logifold.cli import main
-from logifold.society.admission.joining import Answers, enrol
-from logifold.society.member import Member
+from logifold.members.member import Body, Member
+from logifold.society.admitting import Answers, admit
 from tests.helpers import CLASSES, blobs, loader, network
 from tests.society.harvesting import harvest
 from tests.society.storage.helpers import FIXTURE, flip_a_bit
@@ -71,7 +71,7 @@ def test_a_member_with_a_damaged_record_can_be_removed(society, harm):
 def test_a_newer_format_and_a_damaged_header_are_named(society):
     header = society.path / "society.json"
     content = json.loads(header.read_text())
-    for change, message in (({"format": 3}, "newer format 3"), ({"classes": CLASSES[::-1]}, "damaged")):
+    for change, message in (({"format": 4}, "newer format 4"), ({"classes": CLASSES[::-1]}, "damaged")):
         header.write_text(json.dumps(content | change))
         with pytest.raises(LogifoldError, match=message):
             Society(society.path)
@@ -146,7 +146,8 @@ def test_the_store_round_trip(classes, members):
         for name, weights in members.items():
             turned = {key: tensor.t() if tensor.ndim == 2 else tensor for key, tensor in weights.items()}
             members[name] = turned
-            enrol(society, Member(name, name, targets), Answers(INPUTS[:, :3], LABELS), turned)
+            member = Member(name, name, targets, bodies=[Body({"name": "custom", "run": name})])
+            admit(society, member, Answers(INPUTS[:, :3], LABELS), [turned])
         assert all(society.path in path.parents for path in Path(folder).rglob("*") if path.is_file())
         opened = Society(society.path)
         assert (opened.classes, list(opened.members)) == (classes, list(members))
@@ -162,9 +163,7 @@ def test_the_store_round_trip(classes, members):
 def context():
     """Processes forked from a clean server: new ones import for seconds, and pytest's own has threads."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["logifold.training.chart", "logifold.training.harvest.callback", "torch._dynamo"]
-    )
+    context.set_forkserver_preload(["logifold.training.chart", "logifold.training.harvest", "torch._dynamo"])
     return context
 
 

@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from logifold import Harvest, Society
 from logifold.cli import main
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
 from logifold.society.storage import store as store_module
 from logifold.society.storage.tensors import TensorStore
 from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
@@ -150,7 +150,7 @@ def test_evidence_and_held_weights_outlast_their_members(society):
         assert list(society.members) == ["net"]
     assert not society.members
     assert not pack(society, member.weights).exists()
-    again = Networks(society, {"net": network}).logits(member, [INPUTS])
+    again = Runner(society, {"net": network}).logits(member, [INPUTS])
     assert torch.allclose(again, evidence.logits["net"], atol=1e-5)
     assert not pickle.loads(pickle.dumps((society, hold)))[1]
 

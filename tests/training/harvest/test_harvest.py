@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 
 from logifold import Chart, Harvest, LogifoldError, Society
-from logifold.society.inference.loading import Networks
+from logifold.members.runner import Runner
 from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
 
 INPUTS, LABELS = blobs(121, 1).tensors
@@ -44,7 +44,7 @@ def fit(module, *callbacks, val=None, ckpt_path=None, **options):
 
 
 def assert_weights_give_the_logits(society, build, tolerance=1e-5):
-    networks, evidence = Networks(society, build), society.evidence()
+    networks, evidence = Runner(society, build), society.evidence()
     for name, member in society.members.items():
         again = networks.logits(member, [INPUTS])
         assert torch.allclose(again.float(), evidence.logits[name].float(), atol=tolerance), name
@@ -92,15 +92,6 @@ def test_outputs_says_where_the_logits_are(society, outputs):
 
     fit(Scoring(), Harvest(society, "run", outputs=outputs), max_epochs=1)
     assert_weights_give_the_logits(society, {"run": Own})
-
-
-def test_a_forward_that_differs_from_validation_gets_a_warning(society):
-    class Scaling(Own):
-        def validation_step(self, batch, _):
-            return {"logits": self(batch[0] * 9)}
-
-    with pytest.warns(UserWarning, match="differ when the module is called"):
-        fit(Scaling(), Harvest(society, "run"), max_epochs=1)
 
 
 def test_mixed_precision(society):
@@ -236,8 +227,8 @@ def test_a_missing_loader_and_a_wrong_width_are_said_at_once(society):
 
 def test_a_diverged_epoch_is_skipped_and_training_goes_on(society):
     class Diverging(Own):
-        def forward(self, inputs):
-            return self.body(inputs) * (torch.nan if self.current_epoch == 1 else 1)
+        def validation_step(self, batch, _):
+            return {"logits": self.body(batch[0]) * (torch.nan if self.current_epoch == 1 else 1)}
 
     with pytest.warns(UserWarning, match="skips 'run/epoch-001'"):
         fit(Diverging(), Harvest(society, "run"))

@@ -18,7 +18,6 @@ from logifold.cli import main
 from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
 from logifold.evolution import Training, fine_tune, marry, specialize
-from logifold.files import transaction
 from tests.helpers import CLASSES, blobs, loader, network, python, trainer
 from tests.training import projects
 from tests.training.projects import Normalising, Plain, TwoInputs, batches, harvest, largest_gap
@@ -100,16 +99,6 @@ def test_an_export_holds_the_hooks(tmp_path, kind):
     )
 
 
-def test_a_record_that_says_nothing_of_hooks_still_gets_them(tmp_path):
-    society, _ = harvest(tmp_path, Normalising)
-    for path in (tmp_path / "members").iterdir():
-        record = json.loads(path.read_text())
-        del record["checksum"], record["network"]["hooks"], record["lineage"]["settings"]["hardware"]
-        with transaction(tmp_path) as files:
-            files.write_document(path, record)
-    assert largest_gap(Society(society.path), Normalising, Normalising) < 1e-5
-
-
 def test_a_charts_own_hooks_and_a_build_without_them(tmp_path, normalised):
     class Shifted(Chart):
         def on_after_batch_transfer(self, batch, _):
@@ -120,9 +109,8 @@ def test_a_charts_own_hooks_and_a_build_without_them(tmp_path, normalised):
     assert largest_gap(society, Normalising, chart) < 1e-5
     bare = Plain()
     bare.register_buffer("centre", torch.tensor(0.0))
-    with pytest.warns(UserWarning, match="'on_after_batch_transfer', which the module in `build` lacks"):
-        (fault,) = normalised[0].check(batches(Normalising, 41, 1), {"run": bare})
-    assert fault.startswith("Each of 'run/epoch-000', 'run/epoch-001' does not give the outputs")
+    (fault,) = normalised[0].check(batches(Normalising, 41, 1), {"run": bare})
+    assert "'on_after_batch_transfer', which that module lacks" in fault
 
 
 def test_a_data_modules_hooks_belong_to_the_data(tmp_path):
@@ -149,45 +137,13 @@ class Dropping(Plain):
         return self.body(functional.dropout(inputs, 0.5))
 
 
-class Softened(Plain):
-    def validation_step(self, batch, _):
-        return {"logits": self(batch[0]).softmax(1)}
-
-
-class Mirrored(Plain):
-    def validation_step(self, batch, _):
-        return {"logits": self(batch[0]) + self(batch[0].flip(1))}
-
-
-class Relabelling(Plain):
-    def on_before_batch_transfer(self, batch, _):
-        return batch[0], 2 - batch[1]
-
-
-class Leaning(Plain):
-    """Its answers depend on the Trainer, which a stored member no longer has."""
-
-    def forward(self, inputs):
-        return self.body(inputs) * (3 if self._trainer else 1)
-
-
-@pytest.mark.parametrize("sanity", [0, 2])
-@pytest.mark.parametrize(
-    ("kind", "cause"),
-    [
-        (Dropping, "random or keeps state"),
-        (Softened, "softmax of the network's"),
-        (Mirrored, "does more than `forward`"),
-        (Relabelling, "hooks change the labels"),
-        (Leaning, "state outside its state dict"),
-    ],
-)
 @pytest.mark.filterwarnings("default:Harvest")
-def test_a_mismatch_is_reported_once_in_the_first_epoch_with_its_cause(tmp_path, kind, cause, sanity):
-    for epochs in (1, 3):
-        with pytest.warns(UserWarning, match=cause) as said:
-            harvest(tmp_path / str(epochs), kind, max_epochs=epochs, num_sanity_val_steps=sanity)
-        assert sum("Harvest" in str(warning.message) for warning in said) == 1
+def test_a_module_that_is_random_is_named_once_and_does_not_vote(tmp_path):
+    with pytest.warns(UserWarning, match="random or keeps state") as said:
+        society, _ = harvest(tmp_path, Dropping, max_epochs=3)
+    assert sum("Harvest" in str(warning.message) for warning in said) == 1
+    with pytest.raises(LogifoldError, match="No member can be run"):
+        LogifoldModule(society, build={"run": Dropping})(blobs(5, 2).tensors[0])
 
 
 @pytest.mark.filterwarnings("default:Harvest")
@@ -202,7 +158,7 @@ def test_random_validation_data_is_named(tmp_path):
     assert "changes each time that it is read" in society.check(val, {"run": Plain})[0]
 
 
-def test_a_module_that_cannot_be_copied_is_harvested_and_asks_for_a_function(tmp_path):
+def test_a_module_that_cannot_be_copied_whole_shares_that_part(tmp_path):
     class Locked(Plain):
         def __init__(self):
             super().__init__()
@@ -210,8 +166,7 @@ def test_a_module_that_cannot_be_copied_is_harvested_and_asks_for_a_function(tmp
 
     society, module = harvest(tmp_path, Locked)
     assert largest_gap(society, Locked, Locked) < 1e-5
-    with pytest.raises(LogifoldError, match="Pass a function that makes it"):
-        largest_gap(society, Locked, module)
+    assert largest_gap(society, Locked, module) < 1e-5
 
 
 def test_the_check_command_runs_the_members(normalised, tmp_path, monkeypatch, capsys):

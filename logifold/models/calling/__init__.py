@@ -1,1 +1,0 @@
-"""Calling and copying a user's module, whatever its batches look like."""

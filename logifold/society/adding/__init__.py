@@ -1,0 +1,1 @@
+"""Adding what was trained elsewhere: modules, checkpoints, estimators and saved outputs."""

@@ -1,1 +1,0 @@
-"""How models, checkpoints and saved outputs become members."""

@@ -1,0 +1,1 @@
+"""Changes of a society's validation rows and classes."""

@@ -1,0 +1,353 @@
+"""One training run of any loop, whose epochs join a society."""
+
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from logifold.errors import LogifoldError
+from logifold.members.checking import RANDOM_DATA, few_rows, mismatch, with_proof
+from logifold.members.describing import body_of, stand_in, unpacker, weights_for
+from logifold.members.feed import Feed
+from logifold.members.loaders import planned_rows, require_whole_pass
+from logifold.members.member import Head, Member
+from logifold.members.precision import Precision
+from logifold.members.runner import Runner
+from logifold.models.batches import count_inputs
+from logifold.models.copying import bare_network
+from logifold.models.finding import Finder, Found
+from logifold.models.state import device_of, same_random_state, weights_of
+from logifold.society import folds
+from logifold.society.admitting import Answers
+from logifold.society.candidates import Candidates, are_numbers
+from logifold.society.keep import Keep
+from logifold.society.labelling import Labelling, read_labels
+from logifold.society.means import RunningMean, add_means
+from logifold.society.membership import Membership
+from logifold.society.premises import check_run
+from logifold.society.ranking import ranked
+from logifold.society.run_options import RunOptions
+from logifold.society.series import Series
+from logifold.society.views import add_views, require_sound, viewed
+from logifold.voting.labels import as_column
+from logifold.voting.row_checks import require_home_rows
+from logifold.voting.targets import resolve_targets
+
+_NOT_REPEATED = (
+    "A copy of the module gives other outputs on the same inputs, so they rest on more than its state dict "
+    "and the batch. Keep such state in buffers"
+)
+
+
+class Run:
+    """Stores a model's epochs as members. `Society.run` makes one, and `Harvest` is built on it.
+
+    What cannot work is refused when the run is made. After that, whatever fails is skipped with a warning.
+
+    Attributes:
+        run_id: Shared by its members.
+        joined: After `finish`, the id under which they vote, unless they wait for other folds.
+    """
+
+    def __init__(
+        self,
+        society: Membership,
+        options: RunOptions,
+        model: nn.Module,
+        val: Feed,
+        train: Any = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        precision: Precision | None = None,
+        trainer: Any = None,
+    ) -> None:
+        options.require_society(society.path)
+        state = state or {}
+        self.society = society
+        self.options = options
+        self.model = model
+        self.run_id: str = state.get("run_id") or uuid.uuid4().hex
+        self.joined: str | None = None
+        #: Where the epochs go first.
+        self.home = society if options.fold is None else folds.part_of(society, options.fold.number)
+        self._who = options.who
+        self._train = train
+        self._precision = precision
+        self._trainer = trainer
+        self._seconds: float = state.get("seconds", 0.0)
+        self._mean = RunningMean(**state.get("mean", {}))
+        self._step: int = state.get("step", 0)
+        self._last_step: int | None = None
+        self._read(val)
+        self._try_out()
+        # Which epochs are best is known only once all the folds have answered.
+        keep = options.keeping if options.fold is None else Keep(every=options.keeping.every)
+        self._series = Series(self.home, options.name, self.run_id, keep)
+        if self._is_random:
+            self._warn(f"{RANDOM_DATA}, so the epochs are not measured on quite the same rows.")
+        self._clock = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self.begin()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.finish()
+
+    def begin(self) -> None:
+        """Say that training starts, so that the other folds wait for this one."""
+        if self.options.fold is not None:
+            folds.begin(self.society, self.options.name, self.options.fold.number)
+        self._clock = time.monotonic()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must hold for the run to go on. Give it back as ``state``."""
+        state = {"run_id": self.run_id, "seconds": self._seconds, "step": self._step}
+        return state | ({"mean": vars(self._mean).copy()} if self.options.average else {})
+
+    def read_again(self, val: Feed) -> None:
+        """Go on with another validation loader. If it has other rows, the first is kept."""
+        before = vars(self).copy()
+        with self._skipping("the new validation loader"):
+            try:
+                self._read(val)
+            except Exception:
+                vars(self).update(before)
+                raise
+
+    def _read(self, val: Feed) -> None:
+        """Take a validation loader, and refuse it unless it has the society's rows."""
+        options = self.options
+        require_whole_pass([planned_rows(val.loader)], val.loader, self._who)
+        self._val = val
+        self._batch = val.first()
+        self._labelling = Labelling(self.society, val.loader, options.targets, self.model)
+        self._find()
+        self._inputs = val.unpack(self._batch)[0]  # type: ignore[misc]
+        self._is_random = val.is_random()
+        self._labels = read_labels(self._labelling, val, self.found, self.home.labels)
+        self._describe(self.found)
+        classes = self.society.classes
+        targets = resolve_targets(classes, self._member.targets, options.name)
+        require_home_rows(options.name, targets, self._labels, len(classes))
+        validation = self.home.validation
+        if validation is not None:
+            if validation.folds is not None and len(self._labels) != len(validation.labels):
+                raise LogifoldError(f"{self._who}: the society was made with Folds. Pass fold=fold too.")
+            validation.require_same(self._labels, val.ids, options.name)
+        self._is_trained = check_run(self.home, options.name, self.run_id, self._train, val.loader)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[nn.Module]:
+        with stand_in(self.model, self._precision or Precision.of(self.model)) as twin:
+            yield twin
+
+    def watch_again(self) -> None:
+        """See whether the step now gives other scores, as when a moving average has taken over."""
+        with self._skipping("watching the step again"):
+            self._find()
+
+    def _find(self) -> None:
+        """Watch how the model gives its scores."""
+        options = self.options
+        unpack = options.unpack or getattr(bare_network(self.model, whole=True), "_chart_unpack", None)
+        with self._evaluating() as twin:
+            width = len(self._labelling.targets)
+            finder = Finder(
+                twin, self._batch, self._who, width, unpack, options.outputs, options.kind, self._trainer
+            )
+            found = finder.find()
+        self._unpack = unpack
+        self._describe(found)
+
+    def _describe(self, found: Found) -> None:
+        #: How the model gives its scores.
+        self.found = found = self._labelling.applied(found)
+        self._val.unpack = unpacker(found, self._unpack)
+        name = self.options.name
+        body = body_of(self.model, name, found, self._val)
+        self._member = Member(name, name, self._labelling.targets, Head(found.kind), [body], "epoch")
+
+    def _try_out(self) -> None:
+        """Refuse now what would fail after an epoch, or after the last."""
+        member = self._member
+        with self._evaluating() as twin:
+            network = bare_network(twin, self.found.is_whole)
+            if self.options.weights or not self.found.is_returned:
+                member.logits(member.body.run(network, few_rows(member.body, self._inputs)).nan_to_num())
+            weights = weights_of(network) if self.options.weights else {}
+        if not self.options.has_extras:
+            return
+        candidates = self._candidates()
+        with same_random_state():
+            candidates.runner.networks.put(member.body, weights)
+            if self.options.views is not None:
+                require_sound(candidates, viewed(self.home, member, self.options.views))
+            if self.options.average and candidates.norms(member):
+                self._require_training_inputs(candidates, weights)
+
+    def _require_training_inputs(self, candidates: Candidates, weights: Mapping[str, Tensor]) -> None:
+        try:
+            candidates.runner.outputs_with(self._member, weights, [candidates.train.first_inputs()])
+        except Exception as error:  # The user's own code runs here, and may raise anything.
+            raise LogifoldError(
+                f"{self._who}: a mean's batch norm is measured on training inputs, but a training batch "
+                f"cannot be read as a validation batch is ({error}). Give the training loader, and an "
+                "`unpack` that reads both, or average=False."
+            ) from error
+
+    def _candidates(self) -> Candidates:
+        runner = Runner(self.home, {self.options.name: self.model}, device=device_of(self.model))
+        return Candidates(self.home, runner, self._val, self._train)
+
+    def _warn(self, message: str) -> None:
+        self._series.warn_once("outputs", f"{self._who}: {message}")
+
+    @contextmanager
+    def _skipping(self, what: str) -> Iterator[None]:
+        """Training is worth more than any one member."""
+        try:
+            yield
+        except Exception as error:  # The user's own code runs here, and the disk may be full.
+            cause = str(error) if isinstance(error, LogifoldError) else f"{type(error).__name__}: {error}"
+            self._series.warn_once(what, f"{self._who} skips {what}: {cause}")
+
+    def step(self, number: int | None = None) -> None:
+        """Call it after each step of the optimizer, if ``average`` is to try a running mean too.
+
+        Args:
+            number: How many steps have been taken, if not one more than at the last call.
+        """
+        self._step = self._step + 1 if number is None else number
+        if self.options.average and self._mean.is_due(self._step):
+            self._mean.update(self._step, weights_for(self.model, self._member.body))
+
+    def offer(
+        self,
+        epoch: int,
+        step: int | None = None,
+        *,
+        outputs: Tensor | None = None,
+        labels: Any = None,
+        tag: str | None = None,
+    ) -> Member | None:
+        """Validate the model as it is now, and store it unless ``keep`` says otherwise.
+
+        Args:
+            epoch: From 0.
+            step: The optimizer steps taken so far.
+            outputs: The model's (rows, outputs) on the validation rows in order, if you have them already.
+            labels: Those that you saw on these rows, which must not have changed.
+            tag: What follows the run's name in the member's, if not ``epoch-003`` and so on.
+
+        Returns the member, if it joined.
+        """
+        tag = tag or f"epoch-{epoch:03d}"
+        self._seconds += time.monotonic() - self._clock
+        self._last_step = epoch if step is None else step
+        joined = None
+        with self._skipping(repr(f"{self._series.label}/{tag}")):
+            if labels is not None and not self._labelling.reader(as_column(labels)).equal(self._labels):
+                raise LogifoldError("the validation loader no longer gives the rows that it gave at first.")
+            member, logits = self._validate(outputs)
+            lineage = replace(
+                self.options.lineage, cost={"seconds": round(self._seconds, 3), "epochs": epoch + 1}
+            )
+            recipe = self.options.recipe | {"epochs": epoch + 1}
+            member = replace(member, tag=tag, epoch=epoch, step=step, lineage=lineage, recipe=recipe)
+            weights = [weights_for(self.model, body) for body in member.bodies]
+            joined = self._series.offer(
+                member, Answers(logits, self._labels, self._val.ids, self._is_trained), weights
+            )
+        self._clock = time.monotonic()
+        return joined
+
+    def _validate(self, outputs: Tensor | None) -> tuple[Member, Tensor]:
+        """The member with its proof, and its (rows, targets) logits."""
+        if outputs is not None and len(outputs) != len(self._labels):
+            outputs = None
+        member, logits = self._answer(outputs)
+        if member.mismatch is not None and outputs is not None:
+            self.watch_again()
+            if self.found.call.tap is not None:
+                member, logits = self._answer(None)
+        if member.mismatch is not None:
+            self._warn(f"{member.name!r} will not vote on inputs, since it {member.mismatch}")
+        return member, logits
+
+    def _answer(self, outputs: Tensor | None) -> tuple[Member, Tensor]:
+        member = self._member.with_body(precision=self._precision or Precision.of(self.model))
+        with self._evaluating() as twin:
+            network = bare_network(twin, self.found.is_whole)
+            body = member.body
+            if outputs is None:
+                outputs = self._val.answers(lambda inputs: body.run(network, inputs), self._who)[0]
+            if not are_numbers(outputs):
+                raise LogifoldError("its outputs hold NaN or infinity.")
+            logits = member.logits(outputs.cpu())
+            if not self.options.weights:
+                return replace(member, bodies=[]), logits
+            inputs = few_rows(body, self._inputs)
+
+            def run() -> Tensor:
+                return member.logits(body.run(network, inputs))
+
+            # Rows that change at each reading can only be compared with themselves.
+            expected = run() if self._is_random or not body.call.by_rows else None
+            if expected is None:
+                rows = planned_rows(self._val.loader) or []
+                expected = logits[rows[: count_inputs(inputs)]]
+            fault = mismatch(member, expected, run, _NOT_REPEATED)
+            body = with_proof(body, member.head.kind, network, None, self._inputs)
+        return replace(member, bodies=[body], mismatch=fault), logits
+
+    def finish(self, step: int | None = None) -> None:
+        """Add the means and the views, and join the folds. Leaving the ``with`` block does this."""
+        options = self.options
+        step = (self._last_step or 0) if step is None else step
+        if options.fold is not None and folds.has_finished(self.society, self.run_id, step):
+            return
+        if options.has_extras:
+            with same_random_state(), self._skipping("the means and views"):
+                self._add_extras()
+        if options.fold is None:
+            self.joined = self.run_id
+            return
+        with self._skipping("joining the folds"):
+            number = options.fold.number
+            self.joined = folds.finish(self.society, options.name, number, self.run_id, step, options.keeping)
+
+    def _add_extras(self) -> None:
+        """The means, and then the views of the best network."""
+        candidates = self._candidates()
+        metric = self.options.keeping.metric
+        stored = (member for member in self.home.members.values() if member.run_id == self.run_id)
+        epochs = [member for member in stored if not member.is_derived and self.home.is_whole(member)]
+        epochs = [member for member in epochs if not candidates.runner.obstacle(member)]
+        means: list[Member] = []
+        if epochs and self.options.average:
+            with self._skipping("the means"):
+                means = add_means(candidates, epochs, metric, self._mean)
+        if epochs and self.options.views is not None:
+            with self._skipping("the views"):
+                add_views(candidates, ranked(self.home, [*epochs, *means], metric)[0], self.options.views)
+
+
+class Bystander:
+    """Stands in for a `Run` on every process but the first, which stores for them all."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def step(self, *_: Any, **__: Any) -> None:
+        """Nothing is done here."""
+
+    offer = finish = begin = state_dict = step

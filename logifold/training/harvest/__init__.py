@@ -1,3 +1,0 @@
-"""The callback that keeps a run's epochs."""
-
-from logifold.training.harvest.callback import Harvest as Harvest
