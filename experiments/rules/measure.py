@@ -14,6 +14,7 @@ from experiments.rules.peers import Peer
 from logifold import Evidence, Glued, Vote
 from logifold.pools import Pool
 from logifold.voting import scores
+from logifold.voting.metrics import log_loss
 from logifold.voting.outputs import Logits
 from logifold.voting.rules import make_rule
 
@@ -58,7 +59,7 @@ def compare(
             "lead": 100 * lead,
             "lead_low": 100 * low,
             "lead_high": 100 * high,
-            "log_loss": scores.log_loss(vote.probabilities, labels),
+            "log_loss": log_loss(vote.probabilities, labels),
             "calibration_error": scores.calibration_error(vote.confidence, correct),
             "risk_coverage_area": float(scores.risk_coverage(vote.confidence, correct)[1].mean()),
             "fit_seconds": seconds,

@@ -56,7 +56,7 @@ def plan_charts(settings: RunSettings, data: ImageData) -> list[Plan]:
         epochs = settings.trainer.get("max_epochs", settings.epochs if chart.epochs is None else chart.epochs)
         if not isinstance(epochs, int) or epochs < 1 or (chart.training.rows or 1) < 1:
             raise LogifoldError(f"Chart {name!r} must train for one epoch or more, on one row or more.")
-        Keep.parse(chart.keep)
+        Keep.parse(chart.keep, settings.metric)
         recipe = read_settings(Recipe, [], asdict(settings.recipe), chart.recipe)
         targets = name_targets(data.classes, atlas[name])
         options = {

@@ -85,11 +85,11 @@ class Sharing:
         entry = {"run_id": run_id, "seconds": round(seconds, 3), "epochs": epochs, "keep": plan.keep}
         key = self._key(plan)
         with self.society.edit_note("plans") as plans:
-            plans[key] = entry | {"validation": self._validation}
+            plans[key] = entry | {"validation": self._validation, "metric": plan.options["metric"]}
 
     def copy_chart(self, plan: Plan, run_id: str) -> Society | None:
         """Copy the chart from a run in a folder beside this one, if any has it. Returns its society."""
-        key, keep = self._key(plan), Keep.parse(plan.keep)
+        key, keep = self._key(plan), Keep.parse(plan.keep, self.settings.metric)
         for header in sorted(self.settings.folder.resolve().parent.glob("*/society/society.json")):
             # A neighbour that is damaged, unreadable or of a newer format only means training after all.
             source, members, entry = self.society, list[Member](), dict[str, Any]()
@@ -160,8 +160,9 @@ class Sharing:
 
     def _usable(self, source: Society, entry: dict[str, Any], plan: Plan) -> list[Member]:
         """The epochs from which this run would choose, or none if the source has lost any of them."""
-        same_choice = (entry["keep"], entry["validation"]) == (plan.keep, self._validation)
-        admitted = (epoch for epoch in range(plan.epochs) if Keep.parse(plan.keep).admits(epoch, 1.0))
+        choice = entry["keep"], entry.get("metric"), entry["validation"]
+        same_choice = choice == (plan.keep, plan.options["metric"], self._validation)
+        admitted = filter(Keep.parse(plan.keep, self.settings.metric).admits, range(plan.epochs))
         wanted = set(entry["epochs"] if same_choice else admitted)
         run = (member for member in source.members.values() if member.run_id == entry["run_id"])
         members = [member for member in run if member.epoch in wanted]

@@ -18,7 +18,10 @@ class RuleSettings:
 
     rule: str = setting("glued", "glued or refined.")
     accuracy: float | None = setting(None, "The accuracy wanted among the accepted rows, such as 0.99.")
-    metric: str | None = setting(None, "What the answers aim at: accuracy, balanced_accuracy or macro_f1.")
+    metric: str | None = setting(
+        None,
+        "The goal: accuracy, balanced_accuracy, macro_f1, roc_auc, average_precision or log_loss.",
+    )
     costs: Any = setting(
         None,
         "In place of a metric: [[0,1],[5,0]] by label and answer, {sick: {well: 5}}, or a YAML or JSON file.",

@@ -29,6 +29,7 @@ from logifold.voting.cross_fitting import cross_fitted
 from logifold.voting.decider import Decider, Opinion
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import plain_glued
+from logifold.voting.metrics import mean_area
 from logifold.voting.operating_point import OperatingPoint, find_operating_point
 from logifold.voting.outputs import take_rows
 from logifold.voting.rule import Rule
@@ -41,6 +42,8 @@ SEARCH_ROWS = (1000, 6000)
 SEARCH_VALUES = 2**24
 #: Fewer rows than this cannot tell one cascade from another.
 MIN_ROWS = 20
+#: The sets of labels on which an area under a curve is expected.
+AREA_DRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Compression:
         accuracy: The whole society's on the same rows, cross-fitted.
         n_members: How many members there were to choose from.
         n_rows: How many rows chose.
-        metric: What each ``accuracy`` here measures. A mean cost has its sign turned.
+        metric: What each ``accuracy`` here measures. A mean cost has its sign turned, a log loss has not.
     """
 
     name: str
@@ -145,13 +148,16 @@ def compress(
     point = find_operating_point(sample, teacher)
     if point and goal.keeps_operating_point:
         decision = point.decision(teacher)
-    options = search(sample, teacher, measured, batch, decision)
+    options = search(sample, teacher, measured, batch, decision, goal.reads_probabilities)
+    if goal.metric in ("roc_auc", "average_precision"):
+        options = _by_area(options, sample, teacher, goal.name)
 
     def judge(probabilities: Tensor) -> float:
-        answers = Decider(sample.atlas, decision)(Opinion(probabilities)).prediction
-        return goal.judge(sample.labels, answers, society.classes)
+        vote = Decider(sample.atlas, decision)(Opinion(probabilities))
+        judged = goal.judge(sample.labels, goal.read(vote.probabilities, vote.prediction), society.classes)
+        return -judged if goal.metric == "log_loss" else judged
 
-    chosen = _choose(options, DEFAULT_LOSS if loss is None else loss, budget)
+    chosen = _choose(options, DEFAULT_LOSS if loss is None else loss, budget, goal.name)
 
     def describe(option: Option) -> Choice:
         shares = dict(zip(option.order, option.shares, strict=True))
@@ -216,6 +222,25 @@ def _probabilities(option: Option, sample: Evidence) -> Tensor:
     return cascade.vote(sample.logits).probabilities
 
 
+def _by_area(options: list[Option], sample: Evidence, teacher: Tensor, metric: str) -> list[Option]:
+    """The options that no cheaper one equals, with the area that each loses on labels drawn by the teacher.
+
+    An area is no sum over rows, so the search goes by the log loss in its place.
+    """
+    draws = teacher.multinomial(AREA_DRAWS, True, generator=torch.Generator().manual_seed(0)).T
+
+    def area(probabilities: Tensor) -> float:
+        return sum(mean_area(metric, probabilities, labels) for labels in draws) / len(draws)
+
+    whole = area(teacher)
+    kept: list[Option] = []
+    for option in options:
+        loss = whole - area(_probabilities(option, sample))
+        if not kept or loss < kept[-1].loss:
+            kept.append(replace(option, loss=loss))
+    return kept
+
+
 def _stages_keeping(point: OperatingPoint | None, option: Option, sample: Evidence) -> list[Stage]:
     """The option's stages, with the factors under which they answer as often as the whole society does."""
     plain = {}
@@ -256,7 +281,7 @@ def _given_costs(society: Society, names: list[str], costs: Mapping[str, float])
     return {name: Cost(float(cost)) for name, cost in found.items()}
 
 
-def _choose(options: list[Option], loss: float, budget: float | None) -> Option:
+def _choose(options: list[Option], loss: float, budget: float | None, metric: str) -> Option:
     if not options:
         raise LogifoldError(
             "No cascade was found whose members know every class. Add a complete chart or a filter."
@@ -269,9 +294,10 @@ def _choose(options: list[Option], loss: float, budget: float | None) -> Option:
             )
         return [option for option in options if option.cost <= budget][-1]
     if options[-1].loss > loss:
+        scale, unit = (1, "in log loss") if metric == "log_loss" else (100, "points")
         warnings.warn(
-            f"No cascade found loses as little as {100 * loss:g} points. The most accurate is kept, and is "
-            f"expected to lose {100 * options[-1].loss:.2f}.",
+            f"No cascade found loses as little as {scale * loss:g} {unit}. The most accurate is kept, and is "
+            f"expected to lose {scale * options[-1].loss:.2g}.",
             stacklevel=3,
         )
     return next((option for option in options if option.loss <= loss), options[-1])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from logifold.report.words import count, percent
+from logifold.report.words import count, figure
 from logifold.society.ranking import ranked
 from logifold.society.society import Society
 from logifold.voting.baselines import class_probabilities
@@ -22,15 +22,17 @@ FEWEST_ROWS = 20
 
 @dataclass(frozen=True)
 class Gain:
-    """The metric of three ways to use a run.
+    """The metric of three ways to use a run. A loss is as it is shown, so lower is better.
 
     Attributes:
         checkpoint: The best epoch's name and metric.
         network: Those of the best single network, which may be a mean of weights.
         vote: The vote's.
         passes: How many networks it runs, where each of the others runs one.
-        is_clear: Whether it leads the checkpoint by more than noise.
-        operating_point: A sentence, if the vote keeps a network's. The metric is then balanced accuracy.
+        lead: How much better it is than the checkpoint.
+        is_clear: Whether that is more than noise.
+        operating_point: A sentence, if the vote keeps a network's. The default metric is then balanced
+            accuracy.
     """
 
     metric: str
@@ -39,20 +41,24 @@ class Gain:
     network: tuple[str, float]
     vote: float
     passes: int
+    lead: float
     is_clear: bool
     operating_point: str | None = None
 
     def __str__(self) -> str:
-        if self.vote > self.checkpoint[1]:
+        if self.lead > 0:
             verdict = f"The vote's gain is {'beyond' if self.is_clear else 'within'} noise."
         else:
             verdict = "The vote gained nothing."
         if self.operating_point:
             verdict += f" {self.operating_point}"
+        checkpoint = figure(self.metric, self.checkpoint[1])
+        network = figure(self.metric, self.network[1])
+        vote = figure(self.metric, self.vote)
         return (
             f"{self.metric} on {count(self.n_rows, 'calibration row')}: best checkpoint "
-            f"{percent(self.checkpoint[1])} ({self.checkpoint[0]}, 1 pass), best single network "
-            f"{percent(self.network[1])} ({self.network[0]}, 1 pass), vote {percent(self.vote)} "
+            f"{checkpoint} ({self.checkpoint[0]}, 1 pass), best single network "
+            f"{network} ({self.network[0]}, 1 pass), vote {vote} "
             f"({count(self.passes, 'pass')}). {verdict}"
         )
 
@@ -79,7 +85,7 @@ def measure_gain(society: Society, run_id: str | None, metric: Metric | None = N
     names = [*epochs[:MOST_EPOCHS], *derived]
     rule = Glued(metric=metric).fit(choosing.charts(names))
     point = rule.summary().get("operating_point")
-    if point:
+    if point and metric is None:
         # Plain accuracy would favour whichever network finds least of the rare classes.
         goal = Goal("balanced_accuracy")
         epochs = rank(choosing.charts(epochs), "score", goal)
@@ -88,13 +94,14 @@ def measure_gain(society: Society, run_id: str | None, metric: Metric | None = N
         network = ranked(society, (members[name] for name in names), goal.judged_by)[0].name
 
     def answers_of(name: str) -> Tensor:
-        return class_probabilities(evidence.atlas, name, held.logits[name]).argmax(1)
+        return goal.read(class_probabilities(evidence.atlas, name, held.logits[name]))
 
     def score(answers: Tensor) -> float:
-        return goal.judge(held.labels, answers, classes)
+        return goal.sign * goal.judge(held.labels, answers, classes)
 
-    voted = rule.vote(held.charts(names).logits).prediction
-    least_lead = paired_metric_interval(goal, held.labels, voted, answers_of(checkpoint), classes)[1]
+    vote = rule.vote(held.charts(names).logits)
+    voted = goal.read(vote.probabilities, vote.prediction)
+    lead, least_lead, _ = paired_metric_interval(goal, held.labels, voted, answers_of(checkpoint), classes)
     return Gain(
         metric=goal.name,
         n_rows=len(held.labels),
@@ -102,6 +109,7 @@ def measure_gain(society: Society, run_id: str | None, metric: Metric | None = N
         network=(network, score(answers_of(network))),
         vote=score(voted),
         passes=len(rule.voters),
+        lead=lead,
         is_clear=least_lead > 0,
         operating_point=point["message"] if point else None,
     )

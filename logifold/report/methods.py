@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError
-from logifold.voting.baselines import average, baseline_predictions, class_probabilities
+from logifold.voting.baselines import (
+    average,
+    baseline_predictions,
+    baseline_probabilities,
+    class_probabilities,
+)
 from logifold.voting.copies import row_keys
 from logifold.voting.cross_fitting import held_out
 from logifold.voting.evidence import Evidence
@@ -46,6 +51,7 @@ class Observations:
             vote's ``level/prediction`` and ``level/certain``, each (rows, levels). The best charts'
             ``leader/prediction`` and ``leader/confidence`` are (rows, leaders). Where the rule gives reasons,
             ``speaker/chart``, ``said``, ``certainty`` and ``weight`` are (rows, speakers), weightiest first.
+            Where the metric or the prior needs them, ``probabilities/METHOD`` is (rows, classes).
             ``row/key`` is a hash of the best charts' outputs.
     """
 
@@ -142,7 +148,10 @@ class Methods:
         columns[f"prediction/{self.rule.name}"] = vote.prediction
         for method, rule in self.tuned.items():
             unsettled = replace(observed.vote, probabilities=columns.pop(f"probabilities/{method}"))
-            columns[f"prediction/{method}"] = rule.conclude(unsettled).prediction
+            settled = rule.conclude(unsettled)
+            columns[f"prediction/{method}"] = settled.prediction
+            if self.rule.goal.reads_probabilities:
+                columns[f"probabilities/{method}"] = settled.probabilities
         return Observations(vote, columns)
 
     def observe_part(self, logits: Logits) -> Observations:
@@ -164,10 +173,14 @@ class Methods:
         predictions = {name: vote.prediction for name, vote in votes.items()}
         predictions |= baseline_predictions(self.evidence.atlas, logits, self.best_chart)
         columns = {f"prediction/{method}": prediction for method, prediction in predictions.items()}
+        if self.rule.goal.reads_probabilities:
+            found = baseline_probabilities(self.evidence.atlas, logits, self.best_chart)
+            found |= {name: vote.probabilities for name, vote in votes.items() if name != self.rule.name}
+            columns |= {f"probabilities/{method}": values.float() for method, values in found.items()}
         for method, values in self._baseline_logits(logits).items() if self.tuned else ():
             tuned = self.tuned[method].vote_on_part({"": values})
             columns[f"prediction/{method}"] = tuned.prediction
-            if self.rule.goal.prior == "adapt":
+            if self.rule.goal.adapts or self.rule.goal.reads_probabilities:
                 columns[f"probabilities/{method}"] = tuned.probabilities
         if self.levelled is not None:
             levels = self.levelled.by_level(logits)

@@ -18,9 +18,9 @@ from logifold.voting.copies import TOLERATED, shared_rows
 from logifold.voting.domains import LEVELS
 from logifold.voting.estimate import Estimate, estimate_accuracy
 from logifold.voting.evidence import Evidence
-from logifold.voting.metrics import METRICS, class_scores, from_tallies, tallies
+from logifold.voting.metrics import ANSWER_METRICS, class_scores, from_tallies, log_loss, tallies
 from logifold.voting.outputs import CHUNK_VALUES, Logits
-from logifold.voting.scores import binary_auroc, log_loss
+from logifold.voting.scores import binary_auroc
 from logifold.voting.shift import Reference, Shift, withholds
 from logifold.voting.vote import Vote
 from logifold.voting.wrong_labels import Suspects
@@ -74,6 +74,12 @@ class Outcome:
         columns = {tuple(key.split("/", 1)): column for key, column in self.observed.columns.items()}
         return {method: column for (group, method), column in columns.items() if group == "prediction"}
 
+    def probabilities(self, method: str) -> Tensor | None:
+        """A method's (rows, classes) probabilities. The others' are kept only if the metric reads them."""
+        if method == self.methods.rule.name:
+            return self.observed.vote.probabilities
+        return self.observed.columns.get(f"probabilities/{method}")
+
     def answerers(self) -> Tensor | None:
         """Per row, the weightiest chart that named the answer itself, or else the weightiest of all.
 
@@ -102,20 +108,23 @@ class Outcome:
 
     @cached_property
     def scores(self) -> dict[str, dict[str, float]]:
-        """Per method, each named metric, and the goal's function or mean cost if it has one."""
+        """Per method, each metric of answers, and the goal's own. A majority has none of probabilities."""
         if self.labels is None:
             return {}
-        return {method: self._scores(said) for method, said in self.predictions.items()}
+        return {
+            method: self._scores(said, self.probabilities(method))
+            for method, said in self.predictions.items()
+        }
 
-    def _scores(self, said: Tensor) -> dict[str, float]:
-        """The scores of (rows,) answers."""
+    def _scores(self, said: Tensor, probabilities: Tensor | None) -> dict[str, float]:
+        """The scores of (rows,) answers, and of their (rows, classes) probabilities."""
         assert self.labels is not None
         goal = self.methods.rule.goal
         counts = tallies(self.labels, said, len(self.vote.classes))
-        scores = {metric: from_tallies(metric, counts) for metric in METRICS}
-        if goal.costs is not None or callable(goal.metric):
-            sign = 1 if goal.costs is None else -1
-            scores[goal.name] = sign * goal.judge(self.labels, said, self.vote.classes)
+        scores = {metric: from_tallies(metric, counts) for metric in ANSWER_METRICS}
+        judged = probabilities if goal.reads_probabilities else said
+        if judged is not None and (goal.name not in scores or callable(goal.metric)):
+            scores[goal.name] = goal.sign * goal.judge(self.labels, judged, self.vote.classes)
         return scores
 
     @cached_property
@@ -136,12 +145,10 @@ class Outcome:
         if (outcome := self.cross_fitted) is None:
             return None
         atlas = self._stand_ins.atlas
-        charts = {
-            name: outcome._scores(
-                class_probabilities(atlas, name, self._stand_ins.logits[name]).argmax(1).cpu()
-            )
-            for name in atlas.charts
-        }
+        charts = {}
+        for name in atlas.charts:
+            probabilities = class_probabilities(atlas, name, self._stand_ins.logits[name]).cpu()
+            charts[name] = outcome._scores(probabilities.argmax(1), probabilities)
         return {"rows": len(outcome.vote), "methods": outcome.scores, "charts": charts}
 
     def per_class(self) -> list[dict[str, Any]]:

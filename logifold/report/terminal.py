@@ -8,9 +8,8 @@ from rich.text import Text
 
 from logifold.report.evaluation import Evaluation
 from logifold.report.views.comparison import verdict
-from logifold.report.words import method_name, metric_words, mix_words, percent
+from logifold.report.words import figure, method_name, metric_words, mix_words, percent
 from logifold.voting.goal import Goal
-from logifold.voting.metrics import METRICS
 
 #: With more charts than this, the best are listed.
 MOST_CHARTS = 40
@@ -52,9 +51,7 @@ def print_evaluation(evaluation: Evaluation, console: Console) -> None:
 def _validation_table(validation: dict[str, Any], goal: Goal) -> Table:
     """The methods' cross-fitted scores, and under them each chart's, best first."""
     methods = [(method_name(method), scores) for method, scores in validation["methods"].items()]
-    charts = sorted(
-        validation["charts"].items(), key=lambda item: item[1][goal.name], reverse=goal.costs is None
-    )
+    charts = sorted(validation["charts"].items(), key=lambda item: item[1][goal.name], reverse=goal.sign > 0)
     table = _score_table(
         f"{validation['rows']:,} validation rows, cross-fitted", methods, charts[:MOST_CHARTS]
     )
@@ -68,7 +65,7 @@ def _score_table(title: str, *sections: list[tuple[str, dict[str, float]]]) -> T
     table = Table(Column("method", overflow="fold"), *map(metric_words, keys), title=title)
     for section in sections:
         for name, scores in section:
-            cells = (percent(scores[key]) if key in METRICS else f"{scores[key]:.4g}" for key in keys)
+            cells = (figure(key, scores.get(key)) for key in keys)
             table.add_row(Text(name), *cells)
         table.add_section()
     return table

@@ -2,6 +2,17 @@
 
 from typing import Any
 
+from logifold.voting.metrics import METRICS
+
+SHARES = frozenset(METRICS) - {"log_loss"}
+METRIC_WORDS = {
+    "balanced_accuracy": "balanced accuracy",
+    "macro_f1": "macro-F1",
+    "roc_auc": "ROC AUC",
+    "average_precision": "average precision",
+    "log_loss": "log loss",
+    "cost": "mean cost",
+}
 BASELINES = {
     "best_chart": "best chart",
     "average": "average of all charts",
@@ -51,9 +62,16 @@ def method_name(method: str) -> str:
 
 def metric_words(metric: str) -> str:
     """A metric's key in words."""
-    return {"balanced_accuracy": "balanced accuracy", "macro_f1": "macro-F1", "cost": "mean cost"}.get(
-        metric, metric
-    )
+    return METRIC_WORDS.get(metric, metric)
+
+
+def figure(metric: str, value: float | None) -> str:
+    """A metric's value, by its key. It is a percentage, unless it is a loss or the user's own function.
+
+    >>> figure("roc_auc", 0.9), figure("log_loss", 0.31234)
+    ('90.00%', '0.3123')
+    """
+    return percent(value) if value is None or metric in SHARES else f"{value:.4g}"
 
 
 def mix_words(prior: dict[Any, float]) -> str:

@@ -58,7 +58,8 @@ class Harvest(Callback):
         outputs: Where the scores are, if not where ``validation_step`` is seen to judge them. A string names
             a submodule, or a key of what the step returns. A function picks them out of that.
         unpack: Gives a batch's ``(inputs, labels)``, if not those that the step is seen to use.
-        keep: A count of best epochs, a least accuracy, or a dict with any of ``best``, ``every``, ``above``.
+        keep: A count of best epochs, the worst metric that will do, or a dict with any of ``best``,
+            ``every`` and ``above``, or for a loss ``below``.
         weights: Whether to store the weights as well as the outputs.
         kind: What the outputs are, where the step does not show it: ``logits``, ``probs`` or ``log-probs``.
         classes: For a new society, if the data set lists none.

@@ -43,25 +43,27 @@ def majority(atlas: Atlas, logits: Logits, charts: Iterable[str]) -> Tensor:
     return counts.scatter_add_(1, ballots, torch.ones_like(ballots)).argmax(1)
 
 
-def baseline_predictions(atlas: Atlas, logits: Logits, best: str) -> dict[str, Tensor]:
-    """The (rows,) predictions of each baseline that applies.
+def baseline_probabilities(atlas: Atlas, logits: Logits, best: str) -> dict[str, Tensor]:
+    """The (rows, classes) probabilities of each baseline that applies and has any.
 
-    ``best_chart`` and ``average`` take all the charts. ``majority`` and ``complete_average`` are the paper's,
-    of the complete charts alone.
+    ``best_chart`` and ``average`` take all the charts. ``complete_average`` is the paper's, of the complete
+    charts alone.
     """
+    complete = [name for name in atlas.charts if atlas.is_complete(name)]
+    found = {"best_chart": class_probabilities(atlas, best, logits[best]), "average": average(atlas, logits)}
+    if complete:
+        alike = len(complete) == len(atlas.charts)
+        found["complete_average"] = found["average"] if alike else average(atlas, logits, complete)
+    return found
+
+
+def baseline_predictions(atlas: Atlas, logits: Logits, best: str) -> dict[str, Tensor]:
+    """The (rows,) predictions of the `baseline_probabilities`, and the complete charts' ``majority``."""
     complete = [name for name in atlas.charts if atlas.is_complete(name)]
     parts: dict[str, list[Tensor]] = {}
     for _, chunk in chunks(logits, 8 * len(atlas.classes)):
-        found = {
-            "best_chart": class_probabilities(atlas, best, chunk[best]).argmax(1),
-            "average": average(atlas, chunk).argmax(1),
-        }
+        for method, probabilities in baseline_probabilities(atlas, chunk, best).items():
+            parts.setdefault(method, []).append(probabilities.argmax(1))
         if complete:
-            alike = len(complete) == len(atlas.charts)
-            found["complete_average"] = (
-                found["average"] if alike else average(atlas, chunk, complete).argmax(1)
-            )
-            found["majority"] = majority(atlas, chunk, complete)
-        for method, prediction in found.items():
-            parts.setdefault(method, []).append(prediction)
+            parts.setdefault("majority", []).append(majority(atlas, chunk, complete))
     return {method: torch.cat(predictions) for method, predictions in parts.items()}

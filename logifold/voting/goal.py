@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from logifold.errors import LogifoldError, listing
-from logifold.voting.metrics import Metric, check_metric, metric_name, score
+from logifold.voting.metrics import PROBABILITY_METRICS, Metric, check_metric, metric_name, score
 from logifold.voting.targets import ClassName
 
 #: A matrix of costs grows with the square of the classes.
@@ -40,7 +40,7 @@ class Goal:
             metric, _plain_costs(costs), _plain_prior(prior), per_class, strangers, check_on_shift(on_shift)
         )
         if costs is not None and goal.judged_by != "accuracy":
-            raise LogifoldError("Give `metric` or `costs`, not both: each settles the answer by itself.")
+            raise LogifoldError("Give `metric` or `costs`, not both: each says what the vote is judged by.")
         if not isinstance(per_class, bool):
             raise LogifoldError(f"`per_class` must be true or false, not {per_class!r}.")
         if strangers is not None and not (_is_number(strangers) and 0 < strangers <= 0.5):
@@ -56,14 +56,29 @@ class Goal:
         return "accuracy" if self.metric is None else self.metric
 
     @property
+    def reads_probabilities(self) -> bool:
+        """Whether the metric judges the probabilities, and so asks nothing of the answers."""
+        return self.metric in PROBABILITY_METRICS
+
+    @property
+    def tunes_answers(self) -> bool:
+        """Whether the metric is one for which the likeliest class is not the best answer."""
+        return self.judged_by != "accuracy" and not self.reads_probabilities
+
+    @property
+    def sign(self) -> int:
+        """-1 if lower is better, and else 1. Times what `judge` gives, it is the figure to show."""
+        return -1 if self.costs is not None or self.metric == "log_loss" else 1
+
+    @property
     def moves_answers(self) -> bool:
         """Whether it asks for answers other than the likeliest class under the validation set's mix."""
-        return self.judged_by != "accuracy" or self.costs is not None or self.prior is not None
+        return self.tunes_answers or self.costs is not None or self.prior is not None
 
     @property
     def keeps_operating_point(self) -> bool:
         """Whether nothing was asked of the answers, so that what training chose for them stands."""
-        return self.metric is None and not self.moves_answers
+        return (self.metric is None or self.reads_probabilities) and not self.moves_answers
 
     @property
     def adapts(self) -> bool:
@@ -122,8 +137,14 @@ class Goal:
             raise LogifoldError(f"`prior` has {len(shares)} shares, but there are {len(classes)} classes.")
         return torch.tensor(shares, dtype=torch.float32) / sum(shares)
 
+    def read(self, probabilities: Tensor, answers: Tensor | None = None) -> Tensor:
+        """What `judge` takes: the (rows, classes) probabilities, or (rows,) answers, by default likeliest."""
+        if self.reads_probabilities:
+            return probabilities
+        return probabilities.argmax(1) if answers is None else answers
+
     def judge(self, labels: Tensor, answers: Tensor, classes: Sequence[ClassName]) -> float:
-        """The metric of (rows,) answers, or else their mean cost with its sign turned."""
+        """The metric or mean cost of what `read` gives. Higher is better, so a loss has its sign turned."""
         if (costs := self.cost_matrix(classes)) is None:
             return score(self.judged_by, labels, answers, classes)
         return -float(costs[labels.cpu(), answers.cpu()].double().mean())

@@ -1,4 +1,4 @@
-"""What answers are judged by. Higher is always better."""
+"""What answers and probabilities are judged by. Higher is always better, so a loss has its sign turned."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,11 @@ from torch import Tensor
 from logifold.errors import LogifoldError, suggestion
 from logifold.voting.targets import ClassName, Targets, owners
 
-METRICS = ("accuracy", "balanced_accuracy", "macro_f1")
+ANSWER_METRICS = ("accuracy", "balanced_accuracy", "macro_f1")
+PROBABILITY_METRICS = ("roc_auc", "average_precision", "log_loss")
+METRICS = (*ANSWER_METRICS, *PROBABILITY_METRICS)
+#: The least probability that `log_loss` counts, so that one exact zero does not make the mean infinite.
+LEAST_PROBABILITY = 1e-12
 #: A name, or ``function(labels, answers)`` of two arrays of class names, as in scikit-learn.
 Metric = str | Callable[[Any, Any], float]
 
@@ -52,7 +56,7 @@ def from_tallies(metric: str, counts: Tensor) -> float:
     """A named metric. Like scikit-learn, it leaves out the classes for which it is not defined.
 
     >>> counts = tallies(torch.tensor([0, 0, 0, 1]), torch.tensor([0, 0, 0, 0]), 3)
-    >>> [round(from_tallies(metric, counts), 3) for metric in METRICS]
+    >>> [round(from_tallies(metric, counts), 3) for metric in ANSWER_METRICS]
     [0.75, 0.5, 0.429]
     """
     if metric == "accuracy":
@@ -60,8 +64,47 @@ def from_tallies(metric: str, counts: Tensor) -> float:
     return float(class_scores(counts)["f1" if metric == "macro_f1" else "recall"].nanmean().nan_to_num())
 
 
+def log_loss(probabilities: Tensor, labels: Tensor) -> float:
+    """The mean of minus the logarithm of the label's probability, from (rows, classes) and (rows,)."""
+    # scikit-learn's would build a second (rows, classes) table, of the labels.
+    truth = probabilities.gather(1, labels.to(probabilities.device)[:, None]).cpu().double()
+    return float(-truth.clamp(min=LEAST_PROBABILITY).log().sum()) / max(len(labels), 1)
+
+
+def mean_area(metric: str, probabilities: Tensor, labels: Tensor) -> float:
+    """``roc_auc`` or ``average_precision`` of (rows, classes) probabilities, with (rows,) labels.
+
+    Of two classes the second is the positive one. Of more, it is the mean over the classes that have rows,
+    each against the rest. Rows of a single class rank nothing, and get 0.5.
+    """
+    # scikit-learn's refuse a class without rows, and are too slow for the hundreds of calls of an interval.
+    truth = labels.cpu().numpy()
+    present = np.unique(truth)
+    if len(present) < 2:
+        return 0.5
+    columns = probabilities.detach().cpu().double().numpy().T
+    areas = []
+    for position in present[1:] if len(columns) == 2 else present:
+        everyone = np.sort(columns[position])
+        own = np.sort(columns[position][truth == position])
+        under = everyone.searchsorted(own)
+        if metric == "roc_auc":
+            ranks = (under + everyone.searchsorted(own, "right")) / 2
+            areas.append((ranks.mean() - len(own) / 2) / (len(everyone) - len(own)))
+        else:
+            areas.append(np.mean((len(own) - own.searchsorted(own)) / (len(everyone) - under)))
+    return float(np.mean(areas))
+
+
 def score(metric: Metric, labels: Tensor, answers: Tensor, classes: Sequence[ClassName]) -> float:
-    """The metric of (rows,) answers, which like the labels are positions in ``classes``."""
+    """The metric of (rows,) answers, which like the labels are positions in ``classes``.
+
+    For one of the `PROBABILITY_METRICS`, the answers are (rows, classes) probabilities.
+    """
+    if metric == "log_loss":
+        return -log_loss(answers, labels)
+    if metric in PROBABILITY_METRICS:
+        return mean_area(metric, answers, labels)
     if isinstance(metric, str):
         return from_tallies(metric, tallies(labels, answers, len(classes)))
     names = np.asarray(classes)
@@ -82,13 +125,20 @@ def chart_score(
     metric: Metric, logits: Tensor, targets: Targets, labels: Tensor, classes: Sequence[ClassName]
 ) -> float:
     """The metric of (rows, targets) logits inside their flat target. A target goes by its first class."""
+    if metric in PROBABILITY_METRICS:
+        # In the order of the classes, so that two charts of the same two agree on the positive one.
+        order = sorted(range(len(targets)), key=targets.__getitem__)
+        targets = tuple(sorted(targets))
+        answers = logits.double().softmax(1)[:, order]
+    else:
+        answers = logits.argmax(1)
     truth = owners(targets, len(classes)).to(labels.device)[labels]
     names = [classes[target[0]] for target in targets]
-    return score(metric, truth[truth >= 0], logits.argmax(1)[truth >= 0], names)
+    return score(metric, truth[truth >= 0], answers[truth >= 0], names)
 
 
 def row_weights(metric: Metric, labels: Tensor) -> Tensor:
     """How much each row's loss says about the metric, (rows,), with a mean of 1."""
-    power = {"accuracy": 0.0, "balanced_accuracy": 1.0}.get(metric_name(metric), 0.5)
+    power = {"accuracy": 0.0, "log_loss": 0.0, "balanced_accuracy": 1.0}.get(metric_name(metric), 0.5)
     weights = labels.bincount()[labels].float() ** -power
     return weights / weights.mean()

@@ -50,7 +50,7 @@ def _merit(evidence: Evidence, name: str, by: Measure, goal: Goal) -> float:
     atlas = evidence.atlas
     logits = evidence.logits[name]
     if by == "score":
-        answers = class_probabilities(atlas, name, logits).argmax(1)
+        answers = goal.read(class_probabilities(atlas, name, logits))
         return goal.judge(evidence.labels, answers, atlas.classes)
     metric = check_metric(goal.metric)
     if by == "flat_score":

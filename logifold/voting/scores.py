@@ -10,9 +10,6 @@ from torch import Tensor
 from logifold.voting.goal import Goal
 from logifold.voting.targets import ClassName
 
-#: The least probability that `log_loss` counts, so that one exact zero does not make the mean infinite.
-LEAST_PROBABILITY = 1e-12
-
 
 def _deviations(confidence: float) -> float:
     return NormalDist().inv_cdf((1 + confidence) / 2)
@@ -54,7 +51,7 @@ def paired_interval(correct: Tensor, other: Tensor, confidence: float = 0.95) ->
 def paired_metric_interval(
     goal: Goal, labels: Tensor, answers: Tensor, other: Tensor, classes: Sequence[ClassName]
 ) -> tuple[float, float, float]:
-    """`paired_interval` by a goal's metric or costs, for (rows,) answers: a jackknife of 40 blocks."""
+    """`paired_interval` by a goal's metric or costs, for what it judges: a jackknife of 40 blocks."""
     if goal.name == "accuracy":
         return paired_interval(answers == labels, other == labels)
 
@@ -82,13 +79,6 @@ def binary_auroc(scores: Tensor, labels: Tensor) -> float | None:
     from sklearn.metrics import roc_auc_score
 
     return float(roc_auc_score(labels.cpu(), scores.cpu().double())) if len(labels.unique()) == 2 else None
-
-
-def log_loss(probabilities: Tensor, labels: Tensor) -> float:
-    """The mean of minus the logarithm of the label's probability, from (rows, classes) and (rows,)."""
-    # scikit-learn's would build a second (rows, classes) table, of the labels.
-    truth = probabilities.gather(1, labels[:, None]).cpu().double()
-    return float(-truth.clamp(min=LEAST_PROBABILITY).log().mean())
 
 
 def calibration_error(confidences: Tensor, correct: Tensor, bins: int = 15) -> float:

@@ -37,7 +37,7 @@ def fit_decision(
         return None
     classes = evidence.atlas.classes
     decision = Decision(mix_of(probabilities), goal.shares(classes), costs=goal.cost_matrix(classes))
-    if goal.judged_by == "accuracy":
+    if not goal.tunes_answers:
         return decision
     return tune(decision, goal.judged_by, unseen(), evidence.labels.cpu(), classes, evidence.groups)
 

@@ -8,8 +8,9 @@ from logifold.voting import outputs
 from logifold.voting.baselines import average
 from logifold.voting.glued import trust as glued_trust
 from logifold.voting.glued.rule import Glued
+from logifold.voting.metrics import log_loss
 from logifold.voting.outputs import to_logits
-from logifold.voting.scores import calibration_error, log_loss
+from logifold.voting.scores import calibration_error
 from logifold.voting.targets import Atlas
 from tests.voting.glued_helpers import MIXED, simulate, split, with_chart
 

@@ -4,6 +4,7 @@ from sklearn import metrics
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from logifold.voting import scores
+from logifold.voting.metrics import log_loss
 
 
 def test_scores_agree_with_other_libraries():
@@ -11,7 +12,7 @@ def test_scores_agree_with_other_libraries():
     probabilities = (2 * torch.randn(500, 4, generator=generator)).double().softmax(1)
     labels = torch.multinomial(probabilities.sqrt(), 1, generator=generator)[:, 0]
     confidences, correct = probabilities.amax(1), probabilities.argmax(1) == labels
-    assert scores.log_loss(probabilities, labels) == pytest.approx(metrics.log_loss(labels, probabilities))
+    assert log_loss(probabilities, labels) == pytest.approx(metrics.log_loss(labels, probabilities))
     expected = float(multiclass_calibration_error(probabilities, labels, 4))
     assert scores.calibration_error(confidences, correct) == pytest.approx(expected, abs=1e-5)
 

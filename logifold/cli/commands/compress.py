@@ -123,6 +123,7 @@ def _print(result: "Compression") -> None:
     from rich.table import Table
 
     from logifold.cli.finishing import console
+    from logifold.report.words import figure
 
     title = f"Cascades of {result.n_members} members, on {result.n_rows:,} validation rows"
     table = Table("", "members", "ms per input", "speed-up", "expected loss", result.metric, title=title)
@@ -132,11 +133,16 @@ def _print(result: "Compression") -> None:
             str(len(choice.members)),
             f"{choice.milliseconds:.3g}",
             f"{result.milliseconds / choice.milliseconds:.1f}",
-            f"{100 * choice.loss:.2f} points",
-            f"{choice.accuracy:.2%}",
+            f"{choice.loss:.4f}" if result.metric == "log_loss" else f"{100 * choice.loss:.2f} points",
+            figure(result.metric, choice.accuracy),
         )
     table.add_row(
-        "all", str(result.n_members), f"{result.milliseconds:.3g}", "1.0", "", f"{result.accuracy:.2%}"
+        "all",
+        str(result.n_members),
+        f"{result.milliseconds:.3g}",
+        "1.0",
+        "",
+        figure(result.metric, result.accuracy),
     )
     stages = Table("member", "asked about", title=f"The committee {result.name!r}")
     for name, share in result.chosen.members.items():

@@ -2,26 +2,27 @@
 
 from logifold.report.outcome import Outcome
 from logifold.report.views.view import Column, Row, Table, View
-from logifold.report.words import count, method_name, metric_words, percent, points
-from logifold.voting.metrics import METRICS
+from logifold.report.words import SHARES, count, figure, method_name, metric_words, percent, points
 from logifold.voting.scores import paired_metric_interval
 
 MOST_CLASSES = 200
 
 
 def judged(outcome: Outcome) -> dict[str, float]:
-    """Each method's score by the rule's goal. Higher is better, so a cost has its sign turned."""
+    """Each method's score by the rule's goal. Higher is better, so a loss has its sign turned."""
     goal = outcome.methods.rule.goal
-    return {
-        method: scores[goal.name] * (1 if goal.costs is None else -1)
-        for method, scores in outcome.scores.items()
-    }
+    scored = outcome.scores.items()
+    return {method: goal.sign * scores[goal.name] for method, scores in scored if goal.name in scores}
 
 
 def _difference(outcome: Outcome, first: str, second: str) -> tuple[float, float, float]:
     assert outcome.labels is not None
-    answers = outcome.predictions[first], outcome.predictions[second]
-    return paired_metric_interval(outcome.methods.rule.goal, outcome.labels, *answers, outcome.vote.classes)
+    goal = outcome.methods.rule.goal
+    read = outcome.probabilities if goal.reads_probabilities else outcome.predictions.get
+    one = read(first)
+    other = read(second)
+    assert one is not None and other is not None
+    return paired_metric_interval(goal, outcome.labels, one, other, outcome.vote.classes)
 
 
 def verdict(outcome: Outcome) -> str | None:
@@ -33,22 +34,20 @@ def verdict(outcome: Outcome) -> str | None:
     chosen = outcome.methods.rule.name
     rules = outcome.methods.rules
     goal = outcome.methods.rule.goal
-    is_share = goal.costs is None and not callable(goal.metric)
 
     def compare(first: str, second: str, verb: str) -> str:
-        value = outcome.scores[first][goal.name]
-        figure = percent(value) if is_share else f"{value:.4g}"
-        figure += f" in {metric_words(goal.name)}" * (goal.name != "accuracy")
+        value = figure(goal.name, outcome.scores[first][goal.name])
+        value += f" in {metric_words(goal.name)}" * (goal.name != "accuracy")
         if scores[first] == scores[second]:
-            return f"The {method_name(first)} ties with the {method_name(second)} at {figure}."
+            return f"The {method_name(first)} ties with the {method_name(second)} at {value}."
         difference, low, high = _difference(outcome, first, second)
         lead = f"{difference:.3g}"
         ends = f"{low:+.3g} to {high:+.3g}"
-        if is_share:
+        if goal.name in SHARES:
             lead = f"{100 * difference:.2f} points"
             ends = f"{points(low)} to {points(high)}"
         return (
-            f"The {method_name(first)} {verb} {figure}, {lead} ahead of the {method_name(second)}. That is "
+            f"The {method_name(first)} {verb} {value}, {lead} ahead of the {method_name(second)}. That is "
             f"{'beyond' if low > 0 else 'within'} noise (95% interval {ends})."
         )
 
@@ -75,10 +74,11 @@ def methods_view(outcome: Outcome) -> View:
         chart = outcome.methods.best_chart if method == "best_chart" else None
         rows.append({"method": method_name(method), "chart": chart, **outcome.scores[method]})
         rows[-1].update(zip(("difference", "low", "high"), interval, strict=True))
-    is_share = goal.name in METRICS
+    is_share = goal.name in SHARES
+    words = metric_words(goal.name)
     columns = [
         Column("method", "Method", remark="chart"),
-        Column(goal.name, metric_words(goal.name).capitalize(), "percent" if is_share else "level"),
+        Column(goal.name, words[0].upper() + words[1:], "percent" if is_share else "level"),
         Column(
             "difference",
             f"{'Points' if is_share else 'Hundredths'} against the {method_name(chosen)}",
@@ -88,9 +88,11 @@ def methods_view(outcome: Outcome) -> View:
     note = (
         f"All on the same {count(len(outcome.vote), 'row')}; the best chart is chosen on validation. "
         "A line is the 95% interval of the paired difference. A grey one reaches zero, and may be noise."
-    ) + " The best chart and the average of all charts are calibrated and tuned as the vote is." * bool(
-        outcome.methods.tuned
     )
+    if goal.sign < 0:
+        note += f" A lower {words} is better, and counts as a positive difference."
+    if outcome.methods.tuned:
+        note += " The best chart and the average of all charts are calibrated and tuned as the vote is."
     return View("The vote and the baselines", note, rows, Table(columns, stress=order.index(chosen)))
 
 

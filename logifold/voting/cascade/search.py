@@ -34,13 +34,14 @@ def search(
     costs: Mapping[str, Cost],
     batch: int,
     decision: Decision | None = None,
+    by_log_loss: bool = False,
 ) -> list[Option]:
     """The cascades found that no cheaper one equals, cheapest first.
 
     ``teacher`` is the society's (rows, classes) probabilities, for rows in random order. ``batch`` is how
     many inputs will share each call.
     """
-    trials = Trials(evidence, teacher, costs, batch, decision)
+    trials = Trials(evidence, teacher, costs, batch, decision, by_log_loss)
     alone = {name: cost.row + cost.body_row + cost.call / batch for name, cost in costs.items()}
     openings = _openings(evidence, alone)
     last_gains = {(name, thrifty): _untried() for name in openings for thrifty in (False, True)}

@@ -16,6 +16,7 @@ from torch import Tensor
 from logifold.voting.cascade.stage import Stage, doubt, fit_weights, group_masses, read, revise, terms
 from logifold.voting.decision import Decision
 from logifold.voting.evidence import Evidence
+from logifold.voting.metrics import LEAST_PROBABILITY
 from logifold.voting.routing import take_last
 from logifold.voting.targets import flat_target, groups_of
 
@@ -81,7 +82,8 @@ class State:
 class Trials:
     """Takes the teacher's (rows, classes) probabilities, and how many inputs will share each call.
 
-    With a ``decision``, answers are chosen and valued as it does, and not by their probability.
+    With a ``decision``, answers are chosen and valued as it does, and not by their probability. With
+    ``by_log_loss``, the probabilities themselves are valued.
     """
 
     def __init__(
@@ -91,11 +93,13 @@ class Trials:
         costs: Mapping[str, Cost],
         batch: int,
         decision: Decision | None = None,
+        by_log_loss: bool = False,
     ) -> None:
         self.atlas = evidence.atlas
         self.costs = costs
         self.batch = batch
         self.decision = decision
+        self._teacher = teacher.T.contiguous() if by_log_loss else None
         self.min_gain = MIN_GAIN / len(teacher)
         worth = self._worth(teacher.T)
         self._shortfall = (worth.amax(0) - worth).contiguous()
@@ -108,7 +112,7 @@ class Trials:
         self._weights: dict[str, Tensor] = {}
         self._best: dict[int, Option] = {}
         uniform = torch.full_like(self._shortfall, 1 / teacher.shape[1])
-        regret = self._shortfall.mean(0)
+        regret = self._regret(uniform, torch.arange(len(teacher))) if by_log_loss else self._shortfall.mean(0)
         self.empty = State(Option((), (), 0.0, float(regret.mean())), uniform, regret, {})
 
     def _worth(self, probabilities: Tensor) -> Tensor:
@@ -118,6 +122,15 @@ class Trials:
         return decision.worth(
             probabilities.T * (1 if decision.prior is None else decision.prior / decision.mix)
         ).T
+
+    def _regret(self, probabilities: Tensor, rows: Tensor) -> Tensor:
+        """What the teacher expects some rows' (classes, rows) probabilities to lose, (rows,)."""
+        if self._teacher is not None:
+            teacher = take_last(self._teacher, rows)
+            return teacher.xlogy(teacher / probabilities.clamp(min=LEAST_PROBABILITY)).sum(0)
+        worth = self._worth(probabilities)
+        leading = (worth == worth.amax(0)).float()
+        return (leading * take_last(self._shortfall, rows)).sum(0) / leading.sum(0)
 
     def frontier(self) -> list[Option]:
         """The cascades tried that know every class and that no cheaper one equals, cheapest first.
@@ -151,9 +164,7 @@ class Trials:
         table = terms(masses, take_last(self._said[name], rows), self.atlas.is_full(name))
         weights = self._fit(name, table, rows, doubts[rows], opening)
         revised = revise(take_last(state.probabilities, rows), masses, group, table, weights)
-        worth = self._worth(revised)
-        leading = (worth == worth.amax(0)).float()
-        regret = (leading * take_last(self._shortfall, rows)).sum(0) / leading.sum(0)
+        regret = self._regret(revised, rows)
         computed = state.bodies.get(cost.body, torch.zeros(n_rows, dtype=torch.bool))
 
         def above(values: Tensor | None) -> Tensor:

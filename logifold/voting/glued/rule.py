@@ -58,6 +58,7 @@ class Glued(CertifiedRule, rival=True):
         coverage: How often `Vote.class_set` must hold the label.
         metric: What the answers aim at: ``accuracy``, ``balanced_accuracy``, ``macro_f1``, or a function of
             ``(labels, answers)``, two arrays of class names, that is higher for better answers.
+            ``roc_auc``, ``average_precision`` and ``log_loss`` judge the probabilities, and move no answer.
             With no metric, costs or prior, a class that a network finds is answered as often as it does.
         costs: In place of a metric, a matrix of (label, answer), or ``{label: {answer: cost}}``.
         prior: The mix of classes to expect: ``uniform``, a share for each class, or ``adapt``, which
