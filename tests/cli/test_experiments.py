@@ -44,8 +44,8 @@ def test_the_paper_profile_takes_a_few_steps(workplace, name):
     members = run.build().members
     for plan in run.plans:
         member = members[f"{plan.name}/epoch-000"]
-        assert (member.step, member.lineage.settings["recipe"]["optimizer"]) == (2, "adam")
-        assert member.network["name"] in ("simple_cnn", "resnet_v1", "resnet_v2")
+        assert (member.step, member.recipe["optimizer"]) == (2, "adam")
+        assert member.body.network["name"] in ("simple_cnn", "resnet_v1", "resnet_v2")
 
 
 def test_the_collected_report_extends_that_of_the_command(workplace):

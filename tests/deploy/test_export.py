@@ -95,7 +95,7 @@ def test_what_cannot_be_exported_is_named_and_nothing_is_written(society, tmp_pa
     with pytest.raises(LogifoldError, match="'torch', 'onnx'"):
         export(society, INPUTS, out, format="tflite")
     with pytest.raises(LogifoldError, match="a tensor, or a dict"):
-        export(society, [INPUTS, LABELS], out)
+        export(society, ["one text", "another"], out)
     assert not out.exists()
 
 

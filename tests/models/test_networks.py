@@ -161,7 +161,7 @@ def test_custom_networks_come_from_the_caller():
     mine, settings = nn.Linear(2, 2), {"name": "custom", "run": "old"}
     made = build_network(settings, {"old": mine})
     assert made is not mine and torch.equal(made.weight, mine.weight)
-    assert build_network(settings, {"old": lambda: mine}) is mine
+    assert build_network(settings, {"old": lambda: mine}) is not mine
     with pytest.raises(LogifoldError, match=r"build=\{'old': module\}"):
         build_network(settings, {"other": mine})
     with pytest.raises(LogifoldError, match="gave a str"):

@@ -18,6 +18,7 @@ from logifold.report.views.history import lineage_view
 from logifold.report.views.survey import varied_first
 from logifold.voting import outputs
 from logifold.voting.baselines import average
+from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import Glued
 from logifold.voting.targets import Atlas
 from tests.report.helpers import evaluation_of
@@ -216,6 +217,7 @@ def test_growth_hears_every_chart_and_forgets_those_that_leave():
 def test_lineage_puts_a_run_under_its_parent():
     parents = {"a/epoch-000": [], "a/epoch-001": [], "b": ["c"], "c": ["gone", "a/epoch-001"], "d": ["c"]}
     members = {name: Member(name, name, [], lineage=Lineage("marry", own)) for name, own in parents.items()}
+    members |= {name: replace(members[name], role="epoch", label="a") for name in list(parents)[:2]}
     view = lineage_view(members, dict.fromkeys(parents, 0.5), set(parents) - {"c"})
     rows = [(row["run"], row["depth"], row["voters"]) for row in view.rows]
     assert rows == [("a", 0, 2), ("c", 1, 0), ("d", 2, 1), ("b", 0, 1)]
@@ -225,7 +227,7 @@ def test_history_keeps_the_ancestors_that_no_longer_vote(made, tmp_path):
     society, evidence = Society(tmp_path, CLASSES), made[0].methods.evidence
     for name, parents in {"founder": [], "stranger": [], "child": ["founder"], "good": ["child"]}.items():
         member = Member(name, name, [[each] for each in CLASSES], lineage=Lineage("migrate", parents))
-        society._store.join(member, evidence.logits["weak"], evidence.labels, None, None)
+        society._store.join(member, evidence.logits["weak"], evidence.labels, None, [])
     views = replace(evaluation_of(CLASSES, {"good": None})[0], society=society).views()
     assert [row["run"] for row in views["lineage"].rows] == ["founder", "child", "good"]
     assert [row["newest"] for row in views["growth"].rows] == ["founder", "child", "good"] * 2
@@ -234,7 +236,8 @@ def test_history_keeps_the_ancestors_that_no_longer_vote(made, tmp_path):
 def test_a_sample_of_charts_has_every_kind():
     whole, pair = ((0,), (1,), (2,)), ((0,), (1,))
     atlas = Atlas((0, 1, 2), {"a/epoch-000": whole, "a/epoch-001": whole, "b": whole, "pair": pair})
-    order = varied_first(atlas, dict(zip(atlas.charts, (0.8, 0.9, 0.6, 0.5), strict=True)))
+    evidence = Evidence(atlas, {}, torch.arange(3), torch.zeros(3, dtype=torch.bool))
+    order = varied_first(evidence, dict(zip(atlas.charts, (0.8, 0.9, 0.6, 0.5), strict=True)))
     assert order == ["a/epoch-001", "pair", "b", "a/epoch-000"]
 
 

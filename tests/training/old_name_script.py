@@ -31,16 +31,17 @@ class Data(pl.LightningDataModule):
         return batch[0] + 1, batch[1]
 
 
-folder = Path(sys.argv[1])
-torch.manual_seed(0)
-model, harvest = Model(), Harvest(folder / "society", "run", classes=CLASSES, average=True)
-options = {"devices": 2, "strategy": "ddp", "enable_checkpointing": False, **QUIET}
-callbacks = [harvest, pl.callbacks.StochasticWeightAveraging(0.02, 1)]
-pl.Trainer(max_epochs=3, callbacks=callbacks, **options).fit(model, datamodule=Data())
-inputs = torch.cat([batch[0] for batch in Data().val_dataloader()]) + 1
-torch.testing.assert_close(harvest.society.evidence().logits["run/epoch-002-swa"], model(inputs) / 2)
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    torch.manual_seed(0)
+    model, harvest = Model(), Harvest(folder / "society", "run", classes=CLASSES, average=True)
+    options = {"devices": 2, "strategy": "ddp", "enable_checkpointing": False, **QUIET}
+    callbacks = [harvest, pl.callbacks.StochasticWeightAveraging(0.02, 1)]
+    pl.Trainer(max_epochs=3, callbacks=callbacks, **options).fit(model, datamodule=Data())
+    inputs = torch.cat([batch[0] for batch in Data().val_dataloader()]) + 1
+    torch.testing.assert_close(harvest.society.evidence().logits["run/epoch-002-swa"], model(inputs) / 2)
 
-voter, trainer = LogifoldModule(harvest.society, build={"run": Model}), pl.Trainer(**options)
-assert trainer.test(voter, datamodule=Data(), verbose=False)[0]["test/accuracy"] > 0.7
-assert voter.gather(trainer.predict(voter, datamodule=Data())).names == voter(inputs).names
-(folder / f"passed-{trainer.global_rank}").touch()
+    voter, trainer = LogifoldModule(harvest.society, build={"run": Model}), pl.Trainer(**options)
+    assert trainer.test(voter, datamodule=Data(), verbose=False)[0]["test/accuracy"] > 0.7
+    assert voter.gather(trainer.predict(voter, datamodule=Data())).names == voter(inputs).names
+    (folder / f"passed-{trainer.global_rank}").touch()

@@ -57,7 +57,8 @@ def test_weights_are_not_read_again_for_each_batch(trained, monkeypatch):
     trainer().test(
         LogifoldModule(society, build=build, memory=0), loader(101, 2, batch_size=4), verbose=False
     )
-    assert {reads[reference] for reference in weights} == {1}
+    # Once for the proof, and once for all the batches.
+    assert {reads[reference] for reference in weights} == {2}
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
@@ -74,7 +75,7 @@ def test_a_missing_or_wrong_build_is_named(trained):
     with pytest.raises(LogifoldError, match=r"build=\{'general'"):
         LogifoldModule(society)(INPUTS)
     for wrong in (network(5), torch.nn.Linear(6, 3)):
-        with pytest.raises(LogifoldError, match="general/epoch-000' do not fit"):
+        with pytest.warns(UserWarning, match="general/epoch-002': it does not fit"):
             LogifoldModule(society, build=build | {"general": wrong})(INPUTS)
 
 

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from logifold import LogifoldError, LogifoldModule, Society
 from logifold.members.member import Member
+from logifold.members.runner import Runner
 from logifold.models.pretrained import label_names, library_network, load_pretrained
 from logifold.society.adding.mapping import with_mapping
 from tests.helpers import CLASSES, loader, network
@@ -91,7 +92,7 @@ def test_a_torchvision_classifier_is_stored_with_its_preprocessing(society):
     )
     assert member.head.merge["columns"][0] == [281]
     images = torch.stack([image for image, _ in val.dataset])
-    again = LogifoldModule(Society(society.path))._networks.logits(member, [images])
+    again = Runner(Society(society.path)).logits(member, [images])
     assert torch.allclose(again, stored(society, "net"), atol=1e-5)
 
 
