@@ -54,6 +54,7 @@ def surface():
 
 
 def test_the_surface_is_as_pinned():
+    pytest.importorskip("logifold.huggingface", reason="needs logifold[huggingface]", exc_type=ImportError)
     assert surface() == PINNED.read_text("utf-8").splitlines()
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from logifold.errors import LogifoldError, listing
 from logifold.limits import MAX_CLASSES
-from logifold.models import composite
+from logifold.models import composite, configured
 from logifold.models.copying import bare_network, copy_network, is_compiled
 from logifold.models.hooks import overrides
 from logifold.models.reference import vision
@@ -64,6 +64,11 @@ def _torchvision(settings: dict[str, Any], build: Build) -> nn.Module:
     complete(settings, ["outputs"], {"bare": True})
     check_count("outputs", settings["outputs"], MAX_CLASSES)
     return vision.bare(name, settings["outputs"])
+
+
+def _configured(settings: dict[str, Any], build: Build) -> nn.Module:
+    complete(settings, ["model", "config"], {"eager": False, "lora": None})
+    return configured.build(settings)
 
 
 def _composite(make: Callable[..., nn.Module], *options: str) -> Builder:
@@ -122,7 +127,8 @@ def build_network(settings: Mapping[str, Any], build: Build | None = None) -> nn
         raise LogifoldError(f"A network's settings must be a mapping with a `name`, not {settings!r}.")
     if name == "custom":
         return _custom(plain, build or {})
-    builder = _torchvision if name.startswith(vision.PREFIX) else (BUILDERS | COMPOSITES).get(name)
+    builders = BUILDERS | COMPOSITES | {configured.NAME: _configured}
+    builder = _torchvision if name.startswith(vision.PREFIX) else builders.get(name)
     if builder is None:
         raise LogifoldError(
             f"There is no network {name!r}. Choose {listing(BUILDERS)} or 'torchvision:NAME'."
@@ -135,12 +141,13 @@ def build_network(settings: Mapping[str, Any], build: Build | None = None) -> nn
 def describe_network(module: nn.Module) -> dict[str, Any] | None:
     """The complete settings from which `build_network` makes the same network, if there are any.
 
-    It knows what `build_network` made, unless its layers have changed since, and torchvision's classifiers.
+    It knows what `build_network` made, and the classifiers of torchvision and transformers, unless their
+    layers have changed since.
     """
     module = getattr(module, "_orig_mod", module)
     settings, built = vars(module).get(_RECORD, (None, None))
     if settings is None or built != structure(module):
-        return vision.recognise(module)
+        return vision.recognise(module) or configured.recognise(module)
     settings = copy.deepcopy(settings)
     if isinstance(module, Classifier) and "mirror" in settings:
         settings["mirror"] = bool(module.mirror)

@@ -62,6 +62,11 @@ def copy_network(module: nn.Module, shares_weights: bool = False) -> nn.Module:
     for layer in list(twin.modules()):
         for name, child in list(layer._modules.items()):
             layer._modules[name] = getattr(child, "_orig_mod", child)
+        # accelerate wraps `forward` in autocast, where a member has a precision of its own.
+        if (forward := vars(layer).pop("_original_forward", None)) is not None:
+            vars(layer)["forward"] = forward
+            if getattr(forward, "__func__", None) is type(layer).forward:
+                del vars(layer)["forward"]
         if "_compiler_ctx" in vars(layer):
             vars(layer)["_compiler_ctx"] = None
         for hook in list(layer._forward_pre_hooks.values()):

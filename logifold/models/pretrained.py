@@ -84,7 +84,8 @@ def _timm_names(network: Any) -> list[list[str]]:
     return [[*_synonyms(info.label_name_to_description(synset)), synset] for synset in info.label_names()]
 
 
-def _optional(package: str, extra: str) -> ModuleType:
+def optional(package: str, extra: str) -> ModuleType:
+    """A package that an extra installs."""
     try:
         return import_module(package)
     except ImportError as error:
@@ -108,7 +109,7 @@ def _torchvision(name: str, size: int | None, trained: bool, outputs: int | None
 
 
 def _timm(name: str, size: int | None, trained: bool, outputs: int | None) -> Prepared:
-    timm = _optional("timm", "timm")
+    timm = optional("timm", "timm")
     from torchvision.transforms import Compose, v2
 
     name = name.removeprefix("timm/")
@@ -129,7 +130,7 @@ def _timm(name: str, size: int | None, trained: bool, outputs: int | None) -> Pr
 def _hugging_face(name: str, size: int | None, trained: bool, outputs: int | None) -> Prepared:
     if size is not None:
         raise LogifoldError("A Hugging Face model's processor sets its size. Leave `size` out.")
-    library, no_code = _optional("transformers", "huggingface"), {"trust_remote_code": False}
+    library, no_code = optional("transformers", "huggingface"), {"trust_remote_code": False}
     config = library.AutoConfig.from_pretrained(name, **no_code)
     is_image = type(config) in library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
     family = (

@@ -1,11 +1,15 @@
 """What one run's vote has gained over its best checkpoint, on the rows that chose nothing."""
 
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from logifold.errors import LogifoldError
 from logifold.report.words import count, percent
 from logifold.society.ranking import ranked
+from logifold.society.run import Run
 from logifold.society.society import Society
 from logifold.voting.baselines import class_probabilities
 from logifold.voting.glued.rule import Glued
@@ -55,6 +59,15 @@ class Gain:
             f"{percent(self.network[1])} ({self.network[0]}, 1 pass), vote {percent(self.vote)} "
             f"({count(self.passes, 'pass')}). {verdict}"
         )
+
+
+def closing_line(society: Society, run: Run) -> str | None:
+    """What a finished run has bought, if that can be said."""
+    # A summary is no reason to fail a fit that has ended. `check` names what is damaged.
+    with suppress(LogifoldError), warnings.catch_warnings(action="ignore"):
+        if run.joined and (gain := measure_gain(society, run.joined, run.options.metric)):
+            return f"{run.options.who}: {gain}"
+    return None
 
 
 def measure_gain(society: Society, run_id: str | None, metric: Metric | None = None) -> Gain | None:

@@ -3,7 +3,6 @@
 import logging
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -22,7 +21,7 @@ from logifold.members.precision import Precision
 from logifold.models.finding import Found, Outputs
 from logifold.models.layout import Unpack
 from logifold.models.state import drop_caches
-from logifold.report.gain import measure_gain
+from logifold.report.gain import closing_line
 from logifold.society.folds import Fold
 from logifold.society.run import Run
 from logifold.society.run_options import RunOptions
@@ -327,11 +326,8 @@ class Harvest(Callback):
         def finish() -> None:
             assert self._run is not None
             self._run.finish(trainer.global_step)
-            if self._run.joined and _LOG.isEnabledFor(logging.INFO):
-                # A summary is no reason to fail a fit that has ended. `check` names what is damaged.
-                with suppress(LogifoldError), warnings.catch_warnings(action="ignore"):
-                    if gain := measure_gain(self.society, self._run.joined, self.options.metric):
-                        _LOG.info(f"{self.options.who}: {gain}")
+            if _LOG.isEnabledFor(logging.INFO) and (line := closing_line(self.society, self._run)):
+                _LOG.info(line)
 
         on_rank_zero(trainer, finish)
 

@@ -1,0 +1,2 @@
+# They hold no doctest, and importing them needs transformers.
+collect_ignore = ["banking.py", "tiny.py"]
