@@ -169,7 +169,7 @@ class HarvestCallback(TrainerCallback):
 
     def _remember(self, run: Run, state: TrainerState) -> None:
         """A checkpoint holds the Trainer's state as JSON, which has no room for a running mean."""
-        state.stateful_callbacks[self._key] = {  # type: ignore[call-overload, index]
+        state.stateful_callbacks[self._key] = {
             key: value for key, value in run.state_dict().items() if key != "mean"
         }
 

@@ -1,4 +1,4 @@
-"""Hugging Face classifiers as plain settings: one of the library's classes, its config, and a LoRA adapter."""
+"""Hugging Face classifiers as plain settings: a class of the library, its config, and a LoRA adapter."""
 
 import json
 import sys

@@ -163,7 +163,9 @@ def test_lora_runs_again_and_its_frozen_layers_are_stored_once(tmp_path, loop):
     first, *_, last = (member.weights for member in society.members.values())
     trained = {key for key, weight in model.named_parameters() if weight.requires_grad}
     # The store shares no tiny tensor.
-    frozen = [key for key, weight in model.state_dict().items() if weight.nbytes >= 1024 and key not in trained]
+    frozen = [
+        key for key, weight in model.state_dict().items() if weight.nbytes >= 1024 and key not in trained
+    ]
     assert len(frozen) > 5
     assert all(first[key] == last[key] for key in frozen)
     assert all(first[key] != last[key] for key in trained)
