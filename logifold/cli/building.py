@@ -82,6 +82,7 @@ class Run:
                 data.val.labels, data.val.sample_ids, [*self.included, *settings.charts][0]
             )
         remember_data(society, settings.data)
+        society.metric = settings.metric
         for name, run in self.included.items():
             if f"include {name}" not in society.read_note("finished"):
                 Sharing(society, data, settings).include(name, run.build(), run.data)

@@ -123,7 +123,7 @@ def compress(
     society = society if isinstance(society, Society) else Society(society)
     check_name(name, "committee")
     check_goal(loss, budget, batch)
-    if (rule := make_rule(rule)).compressed(()) is None:
+    if (rule := make_rule(rule, society.metric)).compressed(()) is None:
         raise LogifoldError(
             "A cascade imitates the glued vote, and no other. Leave `rule` out, or pass a Glued."
         )

@@ -17,6 +17,7 @@ from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.membership import Committee, Membership
 from logifold.voting.row_checks import warn_of_rows
 from logifold.voting.rule import Rule, is_built_in
+from logifold.voting.rules import make_rule
 
 SAVED_FITS = 16
 _SAVED = "-".join(["[0-9a-f]" * 32] * 2) + ".safetensors"
@@ -24,6 +25,7 @@ _SAVED = "-".join(["[0-9a-f]" * 32] * 2) + ".safetensors"
 
 def fit_rule(society: Membership, rule: Rule, accuracy: float | None, committee: Committee) -> Rule:
     """Fit the rule, unless the society holds this very fit. A saved fit is only ever a shortcut."""
+    rule = make_rule(rule, society.metric)
     cascade = stored_cascade(society, committee, rule)
     store, evidence = society._store, society.evidence(committee)
     warn_of_rows(evidence)

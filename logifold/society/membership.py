@@ -19,6 +19,7 @@ from logifold.society.storage.store import Store
 from logifold.society.storage.validation import Validation as Validation
 from logifold.voting.evidence import Evidence
 from logifold.voting.labels import ClassHistory, LabelReader
+from logifold.voting.metrics import check_metric
 from logifold.voting.outputs import LazyLogits
 from logifold.voting.targets import (
     Atlas,
@@ -68,6 +69,22 @@ class Membership:
     def calibration_settings(self) -> tuple[float, int]:
         """The share of the validation rows that choose nothing, and the seed that draws them."""
         return self._store.header["calibration"], self._store.header["seed"]
+
+    @property
+    def metric(self) -> str | None:
+        """What votes aim at unless they are told otherwise: the latest named metric that a run was given.
+
+        Set it to change that, or to ``None`` to forget it.
+        """
+        return self.read_note("committees").get("metric")
+
+    @metric.setter
+    def metric(self, name: str | None) -> None:
+        if name is not None and callable(check_metric(name)):
+            raise LogifoldError("A society cannot store a function. Vote with rule=Glued(metric=function).")
+        if name != self.metric:
+            with self.edit_note("committees") as note:
+                note["metric"] = name
 
     @property
     def members(self) -> dict[str, Member]:

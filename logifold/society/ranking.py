@@ -10,10 +10,10 @@ from logifold.voting.metrics import Metric
 from logifold.voting.ranking import rank
 
 
-def ranked(society: Membership, members: Iterable[Member], metric: Metric = "accuracy") -> list[Member]:
-    """The sound members that have weights and are no view, best first."""
+def ranked(society: Membership, members: Iterable[Member], metric: Metric | None = None) -> list[Member]:
+    """The sound members that have weights and are no view, best first, by default by its metric."""
     able = {member.name: member for member in members if member.bodies and member.role != "view"}
-    names = rank(society.evidence(list(able)).sound(), "loss", Goal(metric))
+    names = rank(society.evidence(list(able)).sound(), "loss", Goal(metric or society.metric))
     whole = [able[name] for name in names if society.is_whole(able[name])]
     if not whole:
         raise LogifoldError("No such member has weights. Harvest with weights=True, or add the model itself.")

@@ -66,6 +66,8 @@ class Run:
         trainer: Any = None,
     ) -> None:
         options.require_society(society.path)
+        if options.metric is None and society.metric is not None:
+            options = replace(options, metric=society.metric)
         state = state or {}
         self.society = society
         self.options = options
@@ -101,6 +103,9 @@ class Run:
 
     def begin(self) -> None:
         """Say that training starts, so that the other folds wait for this one."""
+        if isinstance(self.options.metric, str):
+            with self._skipping("remembering the metric"):
+                self.society.metric = self.options.metric
         if self.options.fold is not None:
             folds.begin(self.society, self.options.name, self.options.fold.number)
         self._clock = time.monotonic()

@@ -23,6 +23,9 @@ def main(path: str, overrides: list[str]) -> None:
 
     from logifold.cli.finishing import console
     from logifold.evolution.timeline import story
+    from logifold.report.words import figure, metric_words
+    from logifold.voting.goal import Goal
+    from logifold.voting.ranking import merits
 
     society, screen = logifold.Society(path), console()
     with society.snapshot():
@@ -36,14 +39,17 @@ def main(path: str, overrides: list[str]) -> None:
     if evidence is None:
         return
     accuracy = {name: evidence.accuracy(name) for name in evidence.atlas.charts}
+    goal = Goal(society.metric)
+    scores = merits(evidence, "flat_score", goal, all_rows=True)
+    words = metric_words(goal.name)
     table = Table(box=None, pad_edge=False)
-    for column in ("Member", "Active", "Targets", "Accuracy", "Weights"):
+    for column in ("Member", "Active", "Targets", words[0].upper() + words[1:], "Weights"):
         table.add_column(column, overflow="fold")
     for name, member in members.items():
-        measured = f"{accuracy[name]:.2%}" if name in accuracy else "damaged"
+        measured = figure(goal.name, goal.sign * scores[name]) if name in scores else "damaged"
         flags = ["yes" if flag else "no" for flag in (name in active, member.weights is not None)]
         table.add_row(name, flags[0], _shape(member, len(classes)), measured, flags[1])
-    print("\nMembers, with their validation accuracy inside their own classes")
+    print(f"\nMembers, with their validation {words} inside their own classes")
     screen.print(table)
     sections = {
         "Committees": [f"{name}: {listing(names)}" for name, names in society.committees.items()],
