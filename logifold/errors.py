@@ -27,6 +27,18 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
+def in_bytes(count: float) -> str:
+    """A size, for a message.
+
+    >>> in_bytes(950), in_bytes(1_234_000_000)
+    ('950 B', '1.2 GB')
+    """
+    for power, unit in ((12, "TB"), (9, "GB"), (6, "MB"), (3, "kB")):
+        if count >= 10**power:
+            return f"{count / 10**power:,.1f} {unit}"
+    return f"{count:.0f} B"
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The remedy for a misspelt name.
 

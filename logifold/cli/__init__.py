@@ -13,7 +13,7 @@ from logifold.errors import LogifoldError, suggestion
 #: Each is a module in `logifold.cli.commands`, which is imported only when it is used.
 COMMANDS = (
     "add", "battle", "blend", "check", "compress", "evaluate", "evolve", "export", "grow", "predict",
-    "revalidate", "run", "show", "vote", "weights",
+    "prune", "revalidate", "run", "show", "vote", "weights",
 )  # fmt: skip
 
 

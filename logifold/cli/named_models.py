@@ -92,7 +92,8 @@ def read_build(typed: dict[str, str], society: "Society", voters: "list[Member]"
     from logifold.models.building import build_keys
     from logifold.models.views import function_keys
 
-    runs = {member.run: member for member in society.members.values()}
+    pruned_first = sorted(society.members.values(), key=lambda member: not member.is_pruned)
+    runs = {member.run: member for member in pruned_first}
     functions = {
         key
         for member in society.members.values()

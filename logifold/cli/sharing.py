@@ -164,7 +164,7 @@ class Sharing:
         admitted = (epoch for epoch in range(plan.epochs) if Keep.parse(plan.keep).admits(epoch, 1.0))
         wanted = set(entry["epochs"] if same_choice else admitted)
         run = (member for member in source.members.values() if member.run_id == entry["run_id"])
-        members = [member for member in run if member.epoch in wanted]
+        members = [member for member in run if member.epoch in wanted and not member.is_pruned]
         whole = {member.epoch for member in members} == wanted and all(map(source.is_whole, members))
         return members if whole else []
 

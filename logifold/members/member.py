@@ -151,6 +151,7 @@ class Member:
         recipe: The settings and the ``epochs`` with which its network was trained from fresh weights.
         mismatch: How it was seen not to give its stored outputs when it is run, if it was.
         trained_on: The validation sets that it is known to have learnt from.
+        is_pruned: Whether its weights were freed. It then has no body, and answers no new rows.
         outputs: Per validation set, the reference of its logits there.
         number: Rises in the order of joining.
         joined: When it did, in ISO format.
@@ -171,6 +172,7 @@ class Member:
     lineage: Lineage = field(default_factory=Lineage)
     mismatch: str | None = None
     trained_on: list[str] = field(default_factory=list, repr=False)
+    is_pruned: bool = False
     outputs: References = field(default_factory=dict, repr=False)
     number: int = 0
     joined: str = ""
@@ -189,6 +191,12 @@ class Member:
     def with_body(self, **changes: Any) -> "Member":
         """The member with its first body alone, changed."""
         return replace(self, bodies=[replace(self.body, **changes)])
+
+    def pruned(self) -> "Member":
+        """What is left of it without its weights."""
+        return replace(
+            self, bodies=[], head=replace(self.head, kind=self.kind), mismatch=None, is_pruned=True
+        )
 
     @property
     def n_folds(self) -> int:

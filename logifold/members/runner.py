@@ -106,7 +106,7 @@ class Runner:
     def obstacle(self, member: Member) -> str | None:
         """Why a member can never be run, if so. What the caller could supply raises an error instead."""
         if member.weights is None:
-            return "it has outputs but no weights"
+            return "its weights were pruned" if member.is_pruned else "it has outputs but no weights"
         try:
             fault = self._fault(member)
             self.society.verify_tensors(member.weights.values())

@@ -1,10 +1,11 @@
 """Fitted rules, saved with the society until its members change."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import is_dataclass
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
@@ -15,6 +16,8 @@ from logifold.errors import LogifoldError, listing
 from logifold.files import fingerprint, tensor_digest
 from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.membership import Committee, Membership
+from logifold.voting.evidence import Evidence
+from logifold.voting.glued import Glued
 from logifold.voting.row_checks import warn_of_rows
 from logifold.voting.rule import Rule, is_built_in
 
@@ -22,10 +25,19 @@ SAVED_FITS = 16
 _SAVED = "-".join(["[0-9a-f]" * 32] * 2) + ".safetensors"
 
 
-def fit_rule(society: Membership, rule: Rule, accuracy: float | None, committee: Committee) -> Rule:
-    """Fit the rule, unless the society holds this very fit. A saved fit is only ever a shortcut."""
+def fit_rule(
+    society: Membership,
+    rule: Rule,
+    accuracy: float | None,
+    committee: Committee,
+    able: Sequence[str] | None = None,
+) -> Rule:
+    """Fit the rule to a committee, or to those of it that are ``able`` to be run."""
     cascade = stored_cascade(society, committee, rule)
-    store, evidence = society._store, society.evidence(committee)
+    is_promise = accuracy is not None or rule.goal.per_class
+    selected = society.select(committee) if able is None else able
+    fair = set(society.candidates(committee) if is_promise else selected)
+    evidence = society.evidence([name for name in selected if name in fair] or selected)
     warn_of_rows(evidence)
     if cascade is not None:
         require_members(society, committee, list(evidence.atlas.charts))
@@ -36,6 +48,45 @@ def fit_rule(society: Membership, rule: Rule, accuracy: float | None, committee:
             )
         return cascade.fit(evidence, accuracy)
     evidence = evidence.sound()
+    if committee is None and type(rule) is Glued and (pools := pools_before_pruning(society)):
+        # A chart with no weight still shapes the fit, so the pruned ones take part with their outputs.
+        pool = pools[pool_name(is_promise, able is not None)]
+        if set(evidence.atlas.charts) < set(pool):
+            _fit_once(society, rule, accuracy, society.evidence(pool).sound())
+            if set(rule.voters) <= set(evidence.atlas.charts):
+                rule.narrow([name for name in evidence.atlas.charts if name in rule.atlas.charts])
+                return rule
+    return _fit_once(society, rule, accuracy, evidence)
+
+
+def pool_name(is_promise: bool, is_run: bool) -> str:
+    """A vote's charts depend on whether it promises, and on whether it runs them or is given outputs."""
+    return f"{'promise' if is_promise else 'plain'}, {'run' if is_run else 'given'}"
+
+
+def pools_before_pruning(society: Membership) -> dict[str, list[str]]:
+    """The charts of each vote at the latest pruning, if the voters and the rows are still those it left."""
+    pruning = society.read_note("committees").get("pruning")
+    return pruning["pools"] if pruning and pruning["state"] == voting_state(society, society.active) else {}
+
+
+def voting_state(society: Membership, names: Sequence[str]) -> str:
+    """A digest of these members' outputs, and of the rows that they answer."""
+    validation = society.validation
+    assert validation is not None
+    members = society.members
+    outputs = {name: members[name].outputs.get(validation.key) for name in names}
+    return fingerprint([outputs, tensor_digest(validation.labels), tensor_digest(validation.calibration)])
+
+
+def saved_fits(society: Membership) -> list[Path]:
+    """Their files, the newest first."""
+    return sorted((society.path / "rules").glob(_SAVED), key=lambda path: -path.stat().st_mtime_ns)
+
+
+def _fit_once(society: Membership, rule: Rule, accuracy: float | None, evidence: Evidence) -> Rule:
+    """Fit the rule, unless the society holds this very fit. A saved fit is only ever a shortcut."""
+    store = society._store
     members = [member for member in society.members.values() if member.name in evidence.atlas.charts]
     # An inherited signature says nothing of what a subclass has changed.
     if "signature" not in vars(kind := type(rule)) or rule.signature() is None:
@@ -58,8 +109,7 @@ def fit_rule(society: Membership, rule: Rule, accuracy: float | None, committee:
         return rule
     # A read-only or full disk only means fitting again next time.
     with suppress(LogifoldError), store.writing() as files:
-        by_age = sorted(folder.glob(_SAVED), key=lambda path: -path.stat().st_mtime_ns)
-        for stale in by_age[SAVED_FITS - 1 :]:
+        for stale in saved_fits(society)[SAVED_FITS - 1 :]:
             stale.unlink()
         files.write(folder / f"{key}-{_checksum(buffers)}.safetensors", save(buffers))
     return rule

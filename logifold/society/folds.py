@@ -4,11 +4,15 @@ The note ``folds`` holds ``k``, the ``recipe`` of the split, per run the folds t
 joined, and the step at which each fold's training has ``finished``.
 """
 
+import re
+import uuid
+import weakref
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from torch.utils.data import Subset
 
 from logifold.errors import LogifoldError
@@ -35,6 +39,57 @@ class Fold:
     number: int
     train: Subset[Any]
     val: Subset[Any]
+
+
+class Presence:
+    """While this object and its process live, a fold of the run counts as training."""
+
+    def __init__(self, society: Membership, run: str) -> None:
+        with society._store.turn():
+            (society.path / "folds").mkdir(exist_ok=True)
+            path = society.path / "folds" / f".{fingerprint(run)}-{uuid.uuid4().hex}.lock"
+            lock = FileLock(path, thread_local=False)
+            lock.acquire()
+        weakref.finalize(self, lock.release)
+
+
+def training_now(society: Membership) -> set[str]:
+    """The fingerprints of the names of the runs that have a `Presence`."""
+    found = set()
+    for path in (society.path / "folds").glob(".*.lock"):
+        if match := re.fullmatch(r"\.([0-9a-f]{32})-[0-9a-f]{32}\.lock", path.name):
+            try:
+                with FileLock(path, timeout=0):
+                    pass
+                path.unlink(missing_ok=True)
+            except Timeout:
+                found.add(match[1])
+    return found
+
+
+def stored_parts(society: Membership) -> list[Membership]:
+    """The folds' societies, those of earlier classes and validation sets too."""
+    paths = sorted((society.path / "folds").glob("*/"))
+    return [Membership(path) for path in paths if re.fullmatch(r"[0-9a-f]{8}-\d+-[0-9a-f]{4}", path.name)]
+
+
+def discard(society: Membership, runs: Collection[str] | None = None) -> None:
+    """Delete what waits in the folds' societies of these runs, or of all. One that is training is spared."""
+    busy = training_now(society)
+
+    def goes(run: str) -> bool:
+        return (runs is None or run in runs) and fingerprint(run) not in busy
+
+    if leaving := list(filter(goes, society.read_note("folds").get("waiting", {}))):
+        with society.edit_note("folds") as note:
+            for run in leaving:
+                for run_id in note["waiting"].pop(run).values():
+                    note.get("finished", {}).pop(run_id, None)
+    for part in stored_parts(society):
+        if runs is None and not busy:
+            part._store.erase()
+        elif part._store.header_path.exists():
+            part._store.remove([name for name, member in part.members.items() if goes(member.run)])
 
 
 def record_folds(society: Membership, validation: Validation, recipe: str) -> None:
@@ -76,8 +131,7 @@ def begin(society: Membership, run: str, number: int) -> None:
 
 def finish(society: Membership, run: str, number: int, run_id: str, step: int, keep: Keep) -> str | None:
     """Note that a fold has ended. If it is the last, the run joins, and its id is returned."""
-    (society.path / "folds").mkdir(exist_ok=True)
-    with FileLock(society.path / "folds" / ".lock"):
+    with society._store.turn():
         with society.edit_note("folds") as note:
             done = note.setdefault("waiting", {}).setdefault(run, {})
             done[str(number)] = run_id

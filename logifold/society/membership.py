@@ -78,7 +78,16 @@ class Membership:
     def active(self) -> list[str]:
         """The members that vote unless a committee is named."""
         inactive = set(self._store.read_note("committees").get("inactive", []))
-        return [name for name in self.members if name not in inactive]
+        return [name for name, member in self.members.items() if not (name in inactive or member.is_pruned)]
+
+    def candidates(self, committee: Committee = None) -> list[str]:
+        """`select` for a vote that promises. It leaves out those whom calibration rows saved from pruning."""
+        if committee is not None:
+            return self.select(committee)
+        pruning = self.read_note("committees").get("pruning", {})
+        is_exposed = self._store.header["validation"] not in self._store.header.get("unexposed", [])
+        spared = pruning.get("spared", []) if is_exposed else []
+        return [name for name in self.active if name not in spared]
 
     @property
     def committees(self) -> dict[str, list[str]]:
@@ -128,11 +137,13 @@ class Membership:
     def evidence(self, committee: Committee = None) -> Evidence:
         """The members' validation logits, read from disk as they are needed. Damaged ones are left out."""
         with self.snapshot() as hold:
-            validation, classes, members = self._store.validation, tuple(self.classes), self.members
+            validation = self._store.validation
+            classes = tuple(self.classes)
+            members = self.members
             if validation is None or (not members and self.waiting):
                 remedy = " ".join(self.waiting) or "Harvest or add one first."
                 raise LogifoldError(f"The society at {self.path} has no member yet. {remedy}")
-            names = self.select(committee)
+            names = [name for name in self.select(committee) if self._store.has_answered(members[name])]
         charts = {}
         for name in names:
             try:
@@ -153,7 +164,7 @@ class Membership:
         return Evidence(Atlas(classes, charts), logits, *rows, trained, validation.groups, folded, runs=runs)
 
     def select(self, committee: Committee = None) -> list[str]:
-        """The members that a committee stands for. In a list, a run's name stands for all its members."""
+        """The members that a committee stands for. In a list, a run's name stands for its unpruned members."""
         if committee is None:
             return self.active
         members = self.members
@@ -167,7 +178,13 @@ class Membership:
                 f"The society has no committee, member or run named {listing(sorted(unknown))}. "
                 f"It has {listing([*self.committees, *known])}."
             )
-        return [name for name, member in members.items() if name in names or member.run in runs]
+        # A run with nothing left stands for its pruned members, so that an error can name the cause.
+        alive = {member.run for member in members.values() if not member.is_pruned}
+        return [
+            name
+            for name, member in members.items()
+            if name in names or (member.run in runs and not (member.is_pruned and member.run in alive))
+        ]
 
     def weights(self, member: Member) -> dict[str, Tensor]:
         """A member's state dict, which is empty if it has only outputs."""
@@ -176,6 +193,10 @@ class Membership:
     def read_tensors(self, references: References) -> dict[str, Tensor]:
         """Stored tensors by their references."""
         return self._store.tensors.get(references)
+
+    def size_of(self, members: Iterable[Member]) -> int:
+        """The bytes of some members' weights on the disk. A tensor that they share counts once."""
+        return self._store.tensors.size(ref for member in members for ref in (member.weights or {}).values())
 
     def verify_tensors(self, references: Iterable[str]) -> None:
         """Raise `DamageError` unless they can be read."""

@@ -72,6 +72,7 @@ class Run:
         self.model = model
         self.run_id: str = state.get("run_id") or uuid.uuid4().hex
         self.joined: str | None = None
+        self._presence = options.fold and folds.Presence(society, options.name)
         #: Where the epochs go first.
         self.home = society if options.fold is None else folds.part_of(society, options.fold.number)
         self._who = options.who
@@ -98,6 +99,11 @@ class Run:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.finish()
+        self.close()
+
+    def close(self) -> None:
+        """Say that no more is stored, so that the epochs of an unfinished fold may be removed."""
+        self._presence = None
 
     def begin(self) -> None:
         """Say that training starts, so that the other folds wait for this one."""
@@ -350,4 +356,4 @@ class Bystander:
     def step(self, *_: Any, **__: Any) -> None:
         """Nothing is done here."""
 
-    offer = finish = begin = state_dict = step
+    offer = finish = begin = close = state_dict = step

@@ -95,7 +95,8 @@ class Series:
         )
         if member.is_derived:
             return admit(self.society, member, answers, weights, quiet=True)
-        rivals = [each for each in members.values() if each.run_id == self.run_id and not each.is_derived]
+        own = [each for each in members.values() if each.run_id == self.run_id and not each.is_pruned]
+        rivals = [each for each in own if not each.is_derived]
         scores = self._scores_of(rivals if self.keep.best else [], answers.labels)
         scores[member.name] = self._score(member, answers.logits, answers.labels)
         surplus = self.keep.surplus(scores)

@@ -1,14 +1,13 @@
 """A society: a folder of members that share one validation set."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
 
 from torch import Tensor, distributed, nn
 
-from logifold.errors import LogifoldError, WriteError, listing
+from logifold.errors import LogifoldError, listing
 from logifold.files import local_path
 from logifold.members.feed import Feed
 from logifold.members.member import Member, Transform, check_name
@@ -24,6 +23,7 @@ from logifold.society.changes.revalidation import correct_labels, restore_valida
 from logifold.society.checking import check_members, sentences
 from logifold.society.fitted import fit_rule
 from logifold.society.membership import Committee, Membership
+from logifold.society.pruning import Pruning, prune, remove
 from logifold.society.ranking import ranked
 from logifold.society.run import Bystander, Run
 from logifold.society.run_options import RunOptions
@@ -252,22 +252,28 @@ class Society(Membership):
     def set_active(self, members: Sequence[str], active: bool) -> None:
         """Let members or runs vote by default, or stop them. Nothing is deleted."""
         chosen = set(self.select(members))
+        if active and (
+            pruned := [name for name, m in self.members.items() if m.is_pruned and name in chosen]
+        ):
+            raise LogifoldError(f"{listing(pruned)} cannot vote again, since their weights were pruned.")
         with self._store.editing("committees") as note:
             inactive = set(note.get("inactive", []))
             note["inactive"] = sorted(inactive - chosen if active else inactive | chosen)
 
     def remove(self, members: Sequence[str]) -> None:
         """Delete members or runs for good, with the tensors that no other member uses."""
-        names, (whole, _) = [members] if isinstance(members, str) else list(members), self._store.scan()
-        # A member whose record is damaged can no longer be selected, but must still be able to leave.
-        lost = sorted(self._store.roster().intersection(names) - set(whole))
-        chosen = self.select([name for name in names if name not in lost] if lost else members) + lost
-        self._store.remove(chosen)
-        # They have left, whether or not a full disk takes the note.
-        with suppress(WriteError), self._store.editing("committees") as note:
-            for names in (note.get("inactive", []), *note.get("committees", {}).values()):
-                names[:] = [name for name in names if name not in chosen]
-        self.record_event(f"{listing(chosen)} left the society.")
+        remove(self, members)
+
+    def prune(self, dry_run: bool = False) -> Pruning:
+        """Free the weights that no vote or committee uses. Outputs and history stay, and so do the votes.
+
+        The votes are the glued ones of the active members, with any goal, and with or without ``accuracy``.
+        The best single network stays too. Runs that lack folds go, unless one of their folds is training.
+
+        Args:
+            dry_run: Only say what would go.
+        """
+        return prune(self, dry_run)
 
     def extend(
         self,

@@ -164,10 +164,14 @@ class Harvest(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._catcher is not None:
             self._catcher.close()
+        if self._run is not None:
+            self._run.close()
 
     def _release(self) -> None:
         """Keep only what a later fit needs to go on with the run."""
         self._state = self.state_dict()
+        if self._run is not None:
+            self._run.close()
         self._forget_fit()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -18,7 +18,7 @@ from logifold.models.batches import copy_inputs, count_inputs, has_rows, tensors
 from logifold.models.layout import Unpack, labelled
 from logifold.report.evaluation import Evaluation
 from logifold.report.methods import Methods, Observations, fit_rivals
-from logifold.society.cascades import require_members, stored_cascade
+from logifold.society.fitted import fit_rule
 from logifold.society.membership import Committee
 from logifold.society.society import Society
 from logifold.training.either import LightningModule
@@ -231,11 +231,8 @@ class LogifoldModule(LightningModule):
         with self.society.snapshot(weights=True) as self._hold:
             wanted = self._rules["wanted"]
             members = self.society.members
-            cascade = stored_cascade(self.society, self.committee, wanted)
             names = self._runner.runnable(self.society.select(self.committee))
-            if cascade is not None:
-                require_members(self.society, self.committee, names)
-            rule = self.society.fit(wanted, self.accuracy, names if cascade is None else self.committee)
+            rule = fit_rule(self.society, make_rule(wanted), self.accuracy, self.committee, names)
             self._rules["fitted"] = rule
             self._voters = Voters(self._runner, {name: members[name] for name in rule.atlas.charts})
             self._fitted_to = state

@@ -34,7 +34,9 @@ def average(
             if best
             else society.select(members)
         )
-        epochs = [everyone[name] for name in names if not everyone[name].is_derived]
+        epochs = [
+            everyone[name] for name in names if not (everyone[name].is_derived or everyone[name].is_pruned)
+        ]
         if len(epochs) < 2:
             raise LogifoldError(
                 "A mean needs two members or more. Name a run with several epochs as `members`."

@@ -51,7 +51,7 @@ def battle(society: Society, accuracy: float = WANTED_ACCURACY, committee: Commi
 
 def undo_battle(society: Society) -> list[str]:
     """Bring back the losers of the latest battle that is not undone yet, and return them."""
-    members = society.members
+    members = [name for name, member in society.members.items() if not member.is_pruned]
     with society.edit_note("committees") as note:
         losers = [name for name in (note.get("battles") or [[]]).pop() if name in members]
         note["inactive"] = [name for name in note.get("inactive", []) if name not in losers]

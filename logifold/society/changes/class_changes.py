@@ -35,7 +35,7 @@ def change_classes(society: Membership, changes: Mapping[Any, Any], labels: Any)
     if faults := [*society._store.scan()[1].values(), *society.waiting]:
         raise LogifoldError(f"The society's classes cannot be changed now. {faults[0]}")
     change = Change(society)
-    regrouped = {name: _regroup(member, heirs, classes) for name, member in change.members.items()}
+    regrouped = {name: _regroup(member, heirs, classes) for name, member in change.everyone.items()}
     if idle := [name for name, (targets, _) in regrouped.items() if len(targets) < 2]:
         raise LogifoldError(
             f"{listing(idle, 50)} would tell no two classes apart. Nothing has changed. Remove them first."
@@ -52,7 +52,7 @@ def change_classes(society: Membership, changes: Mapping[Any, Any], labels: Any)
                 return stored
             return torch.stack([stored[:, merged].float().logsumexp(1) for merged in outputs], dim=1)
 
-        return Answered(replace(old, labels=positions).rows(rows), logits, change.trained_on(key))
+        return Answered(replace(old, labels=positions).rows(rows), logits, change.trained_on(key), [key])
 
     # The rows of a class that is split have new labels in the current set alone.
     place = {name: position for position, name in enumerate(classes)}
@@ -71,7 +71,7 @@ def change_classes(society: Membership, changes: Mapping[Any, Any], labels: Any)
     change.commit(
         [answered(key, each) for key, each in positions.items() if (each >= 0).any()],
         f"The classes changed: {'; '.join(said)}.",
-        {name: _with_targets(member, *regrouped[name]) for name, member in change.members.items()},
+        {name: _with_targets(member, *regrouped[name]) for name, member in change.everyone.items()},
         classes=classes,
         class_history=asdict(society.class_history.after(heirs)),
         reshaped=change.header.get("reshaped", 0) + (not is_renaming),

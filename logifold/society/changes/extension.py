@@ -61,7 +61,7 @@ def extend(
             return
         raise LogifoldError(
             f"The society has the classes {listing(known)} already, and takes new validation rows only with "
-            "a new class. Name a new one."
+            "a new class. Name a new one, or for more rows of these classes call `revalidate` with join=True."
         )
     first = len(old.labels) if begins_with(slice(None)) else 0
     present = set(labels[first:].tolist())
@@ -80,12 +80,14 @@ def extend(
     fresh = Feed(like(feed.loader, range(first, len(labels))), feed.unpack, feed.source) if first else feed
     answers = {name: runner.logits(member, fresh.inputs()) for name, member in change.members.items()}
 
-    def logits(member: Member) -> Tensor:
+    def logits(member: Member) -> Tensor | None:
+        if member.is_pruned:
+            return None
         earlier = store.logits(member)
         return torch.cat([earlier, answers[member.name].to(earlier)])
 
     change.commit(
-        [*change.sets[:-1], Answered(new, logits, change.trained_on(old.key))],
+        [*change.sets[:-1], Answered(new, logits, change.trained_on(old.key), [old.key])],
         f"The society learnt of {listing(everything[len(known) :])}, with {len(marks):,} validation rows.",
         classes=everything,
         earlier=[*header.get("earlier", []), len(known)],

@@ -42,8 +42,9 @@ class FreshRows:
         self.feed = Feed(None)
         society = change.society
         members = change.members
-        if unknown := [name for name in outputs if name not in members]:
+        if unknown := [name for name in outputs if name not in change.everyone]:
             raise LogifoldError(f"The society has no member {listing(unknown)}. It has {listing(members)}.")
+        outputs = {name: given for name, given in outputs.items() if name in members}
         run = {name: member for name, member in members.items() if name not in outputs}
         if bare := [name for name, member in run.items() if member.weights is None]:
             raise LogifoldError(

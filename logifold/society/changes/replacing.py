@@ -20,24 +20,29 @@ class Answered:
     Attributes:
         logits: Gives a member's (rows, targets) logits there, or ``None`` if it never answered those rows.
         trained: The members that are known to have learnt from them.
+        sources: The keys of the sets from which it has rows.
     """
 
     validation: Validation
     logits: Callable[[Member], Tensor | None]
     trained: Collection[str]
+    sources: Collection[str]
 
 
 class Change:
     """A society as it was when a change was begun.
 
     Attributes:
+        members: Those of ``everyone`` that are not pruned, and so must answer new rows.
         sets: The keys of its validation sets, the current one last.
     """
 
     def __init__(self, society: Membership) -> None:
-        self.society, self.store = society, society._store
+        self.society = society
+        self.store = society._store
         self.header = self.store.header
-        self.members = society.members
+        self.everyone = society.members
+        self.members = {name: member for name, member in self.everyone.items() if not member.is_pruned}
         if self.header["validation"] is None:
             raise LogifoldError("The society has no member yet. Harvest or add one first.")
         self.sets = self.store.validation_keys()
@@ -45,7 +50,7 @@ class Change:
 
     def trained_on(self, key: str) -> set[str]:
         """The members that are known to have learnt from one of the sets."""
-        return {name for name, member in self.members.items() if key in member.trained_on}
+        return {name for name, member in self.everyone.items() if key in member.trained_on}
 
     def commit(
         self, sets: Sequence[str | Answered], event: str, members: Mapping[str, Member] = {}, **header: Any
@@ -55,7 +60,8 @@ class Change:
         Each record first gets its entries for the new sets beside the old, so it is whole on either side of
         the header's change. Changed ``members`` go into a new folder, which only that header names.
         """
-        store, count = self.store, self.header.get("revalidations", 0) + 1
+        store = self.store
+        count = self.header.get("revalidations", 0) + 1
         new = {
             fingerprint([each.validation.key, count, place]): each
             for place, each in enumerate(sets)
@@ -64,14 +70,17 @@ class Change:
         new_keys = iter(new)
         keys = [each if isinstance(each, str) else next(new_keys) for each in sets]
         kept = set(keys) if members else {*keys, *self.sets}
+        unexposed = set(self.header.get("unexposed", []))
+        unexposed |= {key for key, each in new.items() if unexposed.issuperset(each.sources)}
+        header["unexposed"] = [key for key in keys if key in unexposed]
         with store.writing() as files:
-            if store.members() != self.members or store.header["validation"] != self.sets[-1]:
+            if store.members() != self.everyone or store.header["validation"] != self.sets[-1]:
                 raise LogifoldError("Another process changed the society meanwhile. Try again.")
             old_folder = folder = store.records
             if members:
                 header["class_changes"] = self.header.get("class_changes", 0) + 1
                 folder = store.empty_records(header["class_changes"])
-            for name, member in self.members.items():
+            for name, member in self.everyone.items():
                 outputs = {key: reference for key, reference in member.outputs.items() if key in kept}
                 trained_on = [key for key in member.trained_on if key in kept]
                 for key, each in new.items():

@@ -40,7 +40,8 @@ def revalidate(
     fold with the answers out of fold, and who was trained on it.
     """
     change = Change(society)
-    old, members = change.current, change.members
+    old = change.current
+    members = change.members
     if not members:
         raise LogifoldError("The society has no member yet. Harvest or add one first.")
     fresh = FreshRows(change, val, build, unpack, outputs)
@@ -68,7 +69,9 @@ def revalidate(
             stacklevel=1,
         )
 
-    def logits(member: Member) -> Tensor:
+    def logits(member: Member) -> Tensor | None:
+        if member.is_pruned:
+            return None
         own = fresh.out_of_fold(member, earlier)
         if not join:
             return own
@@ -76,9 +79,10 @@ def revalidate(
         return torch.cat([stored, own.to(stored)])
 
     if join:
-        new, trained = old.followed_by(new), trained | change.trained_on(old.key)
+        new = old.followed_by(new)
+        trained |= change.trained_on(old.key)
     event = f"The society was revalidated on {len(fresh.labels):,} {'more ' * join}rows."
-    change.commit([*change.sets, Answered(new, logits, trained)], event)
+    change.commit([*change.sets, Answered(new, logits, trained, [*earlier, *[old.key] * join])], event)
 
 
 def _has_already(change: Change, fresh: FreshRows, groups: Tensor | None, rows: slice) -> bool:
@@ -147,11 +151,16 @@ def correct_labels(society: Membership, corrections: Any) -> None:
             f"The validation set has no row {listing(unknown)}. Give a number from 0 to "
             f"{len(old.labels) - 1:,} or an id, as likely_wrong_labels does."
         )
-    labels, reader = old.labels.clone(), society.label_reader()
+    labels = old.labels.clone()
+    reader = society.label_reader()
     for row, label in zip(rows, corrections.values(), strict=True):
         labels[row] = reader([label])[0]
+
+    def logits(member: Member) -> Tensor | None:
+        return change.store.logits(member) if change.store.has_answered(member) else None
+
     if n_changed := int((labels != old.labels).sum()):
-        corrected = Answered(replace(old, labels=labels), change.store.logits, change.trained_on(old.key))
+        corrected = Answered(replace(old, labels=labels), logits, change.trained_on(old.key), [old.key])
         change.commit([*change.sets, corrected], f"{n_changed:,} of the validation labels were corrected.")
 
 

@@ -11,7 +11,8 @@ from logifold.society.storage.store import Store
 
 def find_damage(folder: Path) -> list[str]:
     """Read every file afresh, and name what is damaged."""
-    fresh, found = Store(folder), []
+    fresh = Store(folder)
+    found = []
 
     @contextmanager
     def noting(what: str) -> Iterator[None]:
@@ -27,7 +28,8 @@ def find_damage(folder: Path) -> list[str]:
         found += map(str, damaged.values())
         for member in members.values():
             with noting(f"The outputs of {member.name!r}"):
-                fresh.tensors.verify([fresh.logits_reference(member), *member.outputs.values()])
+                current = [fresh.logits_reference(member)] if fresh.has_answered(member) else []
+                fresh.tensors.verify([*current, *member.outputs.values()])
             with noting(f"The weights of {member.name!r}"):
                 fresh.tensors.verify((member.weights or {}).values())
     # A header need not list its notes, but whoever adds a member writes the roster.

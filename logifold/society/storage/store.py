@@ -6,7 +6,7 @@ import threading
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from logifold.files import (
     transaction,
 )
 from logifold.limits import MAX_CHARTS
-from logifold.members.member import Member, Weights
+from logifold.members.member import Body, Member, Weights
 from logifold.models.views import function_keys
 from logifold.society.storage.records import read_member
 from logifold.society.storage.tensors import Hold, TensorStore, by_pack, contents
@@ -38,6 +38,8 @@ from logifold.voting.targets import ClassName
 FORMAT = 3
 #: The name of a document that `Store._named` gave. Any other file in the folder is the user's.
 _DOCUMENT = re.compile(r"[a-z0-9-]+-[0-9a-f]{12}\.json")
+#: The folders whose lock is held, each with the process and the thread that hold it.
+_TURNS: set[tuple[Path, int, int]] = set()
 
 #: The members in the order of joining, and the records that cannot be read.
 Scan = tuple[dict[str, Member], dict[Path, DamageError]]
@@ -52,7 +54,6 @@ class Store:
         self.tensors = TensorStore(path / "tensors")
         self.roster_path = self._named("notes", "roster")
         self._documents: dict[Path, tuple[object, Any]] = {}
-        self._packs: dict[str, set[str]] = {}
         self._known: tuple[object, Scan] = None, ({}, {})
         self._thread = threading.local()
 
@@ -61,20 +62,36 @@ class Store:
 
     @contextmanager
     def writing(self) -> Iterator[Transaction]:
-        """Hold the writers' lock, and put the staged files in place at the end. Not reentrant."""
+        """Hold the writers' lock, and put the staged files in place at the end."""
         with self._locked(), transaction(self.path) as files:
             yield files
 
     @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Keep other writers waiting. Inside, this thread may write as often as it likes."""
+        holder = self.path.resolve(), os.getpid(), threading.get_ident()
+        with ExitStack() as stack:
+            if holder not in _TURNS:
+                with self._explaining():
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(FileLock(self.path / ".lock"))
+                    for leftover in self.path.glob(f"{STAGED}*"):
+                        leftover.unlink()
+                        # A killed writer may have put a record in place, and not the roster.
+                        self._known = None, ({}, {})
+                _TURNS.add(holder)
+                stack.callback(_TURNS.discard, holder)
+            yield
+
+    @contextmanager
     def _locked(self) -> Iterator[None]:
+        with self.turn(), self._explaining():
+            yield
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path / ".lock"):
-                for leftover in self.path.glob(f"{STAGED}*"):
-                    leftover.unlink()
-                    # A killed writer may have put a record in place, and not the roster.
-                    self._known = None, ({}, {})
-                yield
+            yield
         except OSError as error:
             raise WriteError(
                 f"Cannot write to the society {self.path}: {error.strerror or error}. It is as it was; "
@@ -183,7 +200,6 @@ class Store:
 
     def _record(self, path: Path) -> Member:
         member = read_member(read_document(path), self)
-        self._packs[member.name] = set(by_pack(member.references()))
         self.tensors.seen |= {ref.rpartition("/")[2]: ref for ref in (member.weights or {}).values()}
         return member
 
@@ -192,7 +208,9 @@ class Store:
         return getattr(self._thread, "scan", None) or self._scan()
 
     def _scan(self) -> Scan:
-        members, damaged, expected = [], {}, self.roster()
+        members = []
+        damaged = {}
+        expected = self.roster()
         for path in _documents(self.records):
             try:
                 members.append(self._cached(path, self._record))
@@ -220,9 +238,12 @@ class Store:
             scan = self.scan()
             needs = {name: m.references() if weights else m.outputs.values() for name, m in scan[0].items()}
             hold = self.tensors.hold(reference for own in needs.values() for reference in own)
-            # A record goes before its packs, so one that is still there has truly lost them.
-            short = (name for name, own in needs.items() if not by_pack(own).keys() <= hold.keys())
-            if outer or all(self.member_path(name).exists() for name in short):
+            # A record changes before its tensors go, so one that is as it was has truly lost them.
+            doubted = [name for name, own in needs.items() if weights or by_pack(own).keys() - hold.keys()]
+            if outer or not doubted:
+                break
+            later = self._scan()[0]
+            if all(later.get(name) == scan[0][name] for name in doubted):
                 break
         self._thread.scan = scan
         try:
@@ -274,6 +295,10 @@ class Store:
         reference = self.logits_reference(member) if key is None else member.outputs[key]
         return self.tensors.get({"logits": reference})["logits"]
 
+    def has_answered(self, member: Member) -> bool:
+        """Whether it should have logits on the current validation set. A pruned one answers no new rows."""
+        return not member.is_pruned or self.header["validation"] in member.outputs
+
     def logits_reference(self, member: Member) -> str:
         """Where its logits on the current validation set are."""
         if (key := self.header["validation"]) not in member.outputs:
@@ -307,7 +332,8 @@ class Store:
                             "overwritten. Choose another name, or remove that member first."
                         )
                     # If its files have been damaged, writing it again mends them.
-                    if self.tensors.intact(old.references()) and set(trained_on) <= set(old.trained_on):
+                    is_whole = self.tensors.intact(old.references()) and not (old.is_pruned and weights)
+                    if is_whole and set(trained_on) <= set(old.trained_on):
                         return old
                     trained_on = sorted({*trained_on, *old.trained_on})
                 elif len(members) >= MAX_CHARTS:
@@ -317,10 +343,7 @@ class Store:
                 member = replace(
                     member,
                     outputs=self.tensors.put(files, {validation.key: logits}),
-                    bodies=[
-                        replace(body, weights=self.tensors.put(files, own, share=True))
-                        for body, own in zip(member.bodies, weights, strict=True)
-                    ],
+                    bodies=self._stage_bodies(files, member.bodies, weights),
                     number=1 + max((other.number for other in members.values()), default=0),
                     joined=now(),
                     trained_on=trained_on,
@@ -331,6 +354,17 @@ class Store:
             if not damaged and member.name not in members:
                 self._known = self._mark(), ({**members, member.name: self._cached(path, self._record)}, {})
             return member
+
+    def _stage_bodies(
+        self, files: Transaction, bodies: Sequence[Body], weights: Sequence[Weights]
+    ) -> list[Body]:
+        """The bodies with their references. They share one pack, so folds store their frozen layers once."""
+        tensors = {f"{fold}.{key}": own[key] for fold, own in enumerate(weights) for key in own}
+        references = self.tensors.put(files, tensors, share=True)
+        return [
+            replace(body, weights={key: references[f"{fold}.{key}"] for key in own})
+            for fold, (body, own) in enumerate(zip(bodies, weights, strict=True))
+        ]
 
     def _expected(self, members: Iterable[str], damaged: Mapping[Path, DamageError]) -> set[str]:
         return {*members, *(self.roster() if damaged else ())}
@@ -359,10 +393,14 @@ class Store:
             for name, (before, after) in changed.items():
                 if members.get(name) == before:
                     files.write_document(self.member_path(name), after.to_document())
+            # Other writers look at the records again only when the roster has changed.
+            self._stage_roster(files, {*self.roster(), *members})
 
     def is_same(self, old: Member, new: Member, logits: Tensor, weights: Sequence[Weights]) -> bool:
         """Whether a newcomer, with these (rows, targets) logits and weights, is the stored member again."""
-        if (old.targets, old.head) != (new.targets, new.head):
+        if old.is_pruned:
+            new = new.pruned()
+        if (old.targets, old.head) != (new.targets, new.head) or not self.has_answered(old):
             return False
         if not weights or not old.bodies:
             return self.logits_reference(old).endswith(tensor_digest(logits))
@@ -376,7 +414,7 @@ class Store:
         return self.logits(member).float().allclose(logits.float(), rtol=0.02, atol=0.02)
 
     def remove(self, names: Iterable[str]) -> None:
-        """Delete members, and the packs that no other member uses."""
+        """Delete members, and the tensors that no other member uses."""
         with self._locked():
             names, (members, damaged) = set(names), self._current()
             staying = self._expected(members, damaged) - names
@@ -399,21 +437,41 @@ class Store:
             # A damaged record might yet be restored, and there is no telling which packs it names.
             if not damaged and self.header["validation"] is not None:
                 with suppress(OSError):
-                    self.tensors.keep_only(self._packs_in_use(members))
+                    self.tensors.keep_only(self.in_use(members.values()))
             if written or write_roster():
                 self._known = self._mark(), (members, damaged)
 
-    def _packs_in_use(self, members: Iterable[str]) -> set[str]:
+    def in_use(self, members: Iterable[Member]) -> dict[str, set[str]]:
+        """By pack, the tensors of these members and of the validation sets."""
         sets = (read_document(self._named("validation", key))["tensors"] for key in self.validation_keys())
         references = [reference for tensors in sets for reference in tensors.values()]
-        return set(by_pack(references)).union(*(self._packs[name] for name in members))
+        return by_pack([*references, *(reference for member in members for reference in member.references())])
 
     def own_files(self) -> list[Path]:
         """Those of the current members and validation sets, the notes and the header."""
         sets = [self._named("validation", key) for key in self.validation_keys()]
-        packs = [self.tensors.folder / f"{pack}.safetensors" for pack in self._packs_in_use(self._scan()[0])]
+        used = self.in_use(self._scan()[0].values())
+        packs = [path for pack, path in self.tensors.packs().items() if pack in used]
         paths = [self.header_path, *sets, *_documents(self.records), *_documents(self.path / "notes"), *packs]
         return [path for path in paths if path.exists()]
+
+    def written(self) -> list[Path]:
+        """Every document and pack, whether it is needed or not."""
+        folders = [*self.path.glob("members*"), self.path / "notes", self.path / "validation"]
+        documents = [path for folder in folders for path in _documents(folder)]
+        return [*documents, *self.tensors.packs().values(), *self.path.glob(f"{STAGED}*")]
+
+    def erase(self) -> None:
+        """Delete a fold's society that nobody is using, but for any file of the user's."""
+        # What a kill leaves after the header has gone can be made a society again.
+        if self.header_path.exists():
+            self.remove([*self._scan()[0], *self.roster()])
+        self.delete_records(self.path / "members")
+        for path in (self.header_path, *self.written(), self.path / ".lock"):
+            path.unlink(missing_ok=True)
+        for name in ("notes", "validation", "tensors", ""):
+            with suppress(OSError):
+                (self.path / name).rmdir()
 
     def read_note(self, name: str, strict: bool = False) -> dict[str, Any]:
         """One of the small documents beside the members, such as the committees; empty if never written.

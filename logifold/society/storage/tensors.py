@@ -3,6 +3,7 @@
 A *pack* is a safetensors file whose keys are the digests of its tensors. A *reference* is ``PACK/DIGEST``.
 """
 
+import json
 import os
 import re
 from collections import defaultdict
@@ -18,7 +19,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from logifold.errors import DamageError
-from logifold.files import Transaction, fingerprint, stamp, tensor_digest
+from logifold.files import Transaction, fingerprint, stamp, tensor_digest, transaction
 from logifold.members.member import References
 
 #: Smaller tensors stay in their own member's pack. Sharing a zero bias or a step count would save nothing,
@@ -48,7 +49,9 @@ class TensorStore:
         #: By digest, where a tensor was last seen, so that `put` need not store it again.
         self.seen: dict[str, str] = {}
         self._sound: dict[str, tuple[object, set[str]]] = {}
-        self._held = WeakValueDictionary[str, Tensor]()
+        self._sizes: dict[str, tuple[object, dict[str, int]]] = {}
+        #: By pack and stamp, since a pack keeps its name when it shrinks.
+        self._held = WeakValueDictionary[tuple[str, object], Tensor]()
 
     def put(self, files: Transaction, tensors: Mapping[str, Tensor], share: bool = False) -> References:
         """Stage one pack of the tensors. With ``share``, those that are stored already are left out of it."""
@@ -82,27 +85,59 @@ class TensorStore:
         return {key: found[name] for key, name in contents(references).items()}
 
     def _read(self, pack: str, keys: set[str]) -> dict[str, Tensor]:
-        try:
-            with safe_open(self._path(pack), framework="pt") as file:
-                # The copy lets go of the file, which safetensors maps into memory.
-                return {key: file.get_tensor(key).clone() for key in keys}
-        # torch opens the file a second time, and has its own error for one that has just gone.
-        except (OSError, RuntimeError):
-            if (held := self._held.get(pack)) is None or self._path(pack).exists():
+        path = self._path(pack)
+        while True:
+            before = stamp(path)
+            try:
+                with safe_open(path, framework="pt") as file:
+                    # The copy lets go of the file, which safetensors maps into memory.
+                    tensors = {key: file.get_tensor(key).clone() for key in keys}
+                # The file is opened twice, for its index and its data, and may have shrunk in between.
+                if stamp(path) == before:
+                    return tensors
+            except (OSError, RuntimeError, SafetensorError):
+                if stamp(path) != before:
+                    continue
+                for (name, version), held in list(self._held.items()):
+                    is_earlier = name == pack and version != before
+                    if is_earlier and keys <= (tensors := load(held.numpy().tobytes())).keys():
+                        return {key: tensors[key] for key in keys}
                 raise
-            tensors = load(held.numpy().tobytes())
-            return {key: tensors[key] for key in keys}
 
     def hold(self, references: Iterable[str]) -> Hold:
-        """Keep tensors readable for as long as the result lives, even if a writer deletes their packs."""
+        """Keep tensors readable for as long as the result lives, even if a writer deletes them."""
         hold = Hold()
         for pack in by_pack(references):
             with suppress(OSError, RuntimeError, DamageError):
-                if (held := self._held.get(pack)) is None:
-                    path = self._path(pack)
-                    held = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8)
-                hold[pack] = self._held[pack] = held
+                path = self._path(pack)
+                version = stamp(path)
+                if version is None:
+                    hold |= {name: held for (name, _), held in list(self._held.items()) if name == pack}
+                    continue
+                if (held := self._held.get((pack, version))) is None:
+                    held = torch.from_file(str(path), False, version[1], dtype=torch.uint8)
+                hold[pack] = self._held[pack, version] = held
         return hold
+
+    def sizes(self, pack: str) -> dict[str, int]:
+        """The bytes of each tensor in a pack on the disk, by its digest. An unreadable pack has none."""
+        try:
+            path = self._path(pack)
+            current = stamp(path)
+            if pack not in self._sizes or self._sizes[pack][0] != current:
+                with path.open("rb") as file:
+                    length = int.from_bytes(file.read(8), "little")
+                    index = json.loads(file.read(min(length, path.stat().st_size)))
+                spans = {key: entry["data_offsets"] for key, entry in index.items()}
+                self._sizes[pack] = current, {key: end - start for key, (start, end) in spans.items()}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return {}
+        return self._sizes[pack][1]
+
+    def size(self, references: Iterable[str]) -> int:
+        """The bytes that some tensors take, each counted once."""
+        packs = ((self.sizes(pack), keys) for pack, keys in by_pack(references).items())
+        return sum(sizes.get(key, 0) for sizes, keys in packs for key in keys)
 
     def verify(self, references: Iterable[str]) -> None:
         """Raise `DamageError` unless the tensors can be read. An unchanged file is not read twice."""
@@ -113,21 +148,44 @@ class TensorStore:
         """Whether the tensors are sound and on the disk, not merely held."""
         with suppress(DamageError):
             self.verify(references)
-            return all(self._path(pack).exists() for pack in by_pack(references))
+            return all(keys <= self.sizes(pack).keys() for pack, keys in by_pack(references).items())
         return False
 
-    def keep_only(self, packs: set[str]) -> None:
-        """Delete every other pack."""
-        for name in os.listdir(self.folder) if self.folder.exists() else ():  # noqa: PTH208
-            is_pack = re.fullmatch(rf"{_PACK}\.safetensors", name)
-            if is_pack and name.removesuffix(".safetensors") not in packs:
-                # Windows refuses while a reader holds it. The next removal tries again.
-                with suppress(PermissionError):
-                    (self.folder / name).unlink()
+    def packs(self) -> dict[str, Path]:
+        """Those on the disk. Any other file in the folder is the user's."""
+        names = os.listdir(self.folder) if self.folder.exists() else ()  # noqa: PTH208
+        matches = (re.fullmatch(rf"({_PACK})\.safetensors", name) for name in names)
+        return {match[1]: self.folder / match[0] for match in matches if match}
+
+    def surplus(self, used: Mapping[str, set[str]]) -> int:
+        """The bytes that `keep_only` would free, but for a line in an index for each tensor."""
+        total = 0
+        for pack, path in self.packs().items():
+            if pack in used:
+                total += sum(size for key, size in self.sizes(pack).items() if key not in used[pack])
+            else:
+                total += path.stat().st_size
+        return total
+
+    def keep_only(self, used: Mapping[str, set[str]]) -> None:
+        """Delete all tensors but these, given by pack. What cannot go now goes at the next removal.
+
+        A pack shrinks under its own name and in one step, so every reference to what stays remains true.
+        """
+        packs = self.packs()
+        # These go first, which makes room for the others' new files.
+        for pack in packs.keys() - used.keys():
+            # Windows refuses while a reader holds it.
+            with suppress(PermissionError):
+                packs[pack].unlink()
+        for pack in packs.keys() & used.keys():
+            if used[pack] < self.sizes(pack).keys():
+                with suppress(OSError, DamageError), transaction(self.folder.parent) as files:
+                    files.write(packs[pack], save(self.get({key: f"{pack}/{key}" for key in used[pack]})))
 
     def _known_sound(self, pack: str) -> set[str]:
         current = stamp(self._path(pack))
-        if current is None and pack not in self._held:
+        if current is None and all(name != pack for name, _ in list(self._held)):
             return set()
         if pack not in self._sound or self._sound[pack][0] != current:
             self._sound[pack] = current, set()

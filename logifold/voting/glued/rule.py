@@ -22,7 +22,7 @@ from logifold.voting.outputs import LazyLogits, Logits, chunks, count_rows, is_n
 from logifold.voting.routing import Ask, add_lines, is_traced
 from logifold.voting.row_checks import scarce_classes
 from logifold.voting.rule import Rule
-from logifold.voting.targets import Targets, owners
+from logifold.voting.targets import Atlas, Targets, owners
 from logifold.voting.vote import Reasons, Vote
 
 #: Raised whenever the same evidence would give other buffers, so that saved fits go stale.
@@ -110,6 +110,14 @@ class Glued(CertifiedRule, rival=True):
         self._arrange()
         self._correct(fitting)
         self.certify(self._opinion, evidence, lambda rows: cross_fitted(plain_glued, rows, most=TUNING_ROWS))
+
+    def narrow(self, charts: Sequence[str]) -> None:
+        """Forget all charts but these, among which are the `voters`. No vote changes."""
+        stays = torch.tensor([name in charts for name in sorted(self.atlas.charts)], device=self.device)
+        for key in ("scales", "weights", "fallback", "normalised"):
+            self.register_buffer(key, self.get_buffer(key)[stays])
+        self.atlas = Atlas(self.atlas.classes, {name: self.atlas.charts[name] for name in charts})
+        self._arrange()
 
     def compressed(self, stages: Sequence[Any]) -> Rule | None:
         # The stages imitate this very rule, and know nothing of what a subclass has changed.
