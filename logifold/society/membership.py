@@ -164,7 +164,7 @@ class Membership:
         return Evidence(Atlas(classes, charts), logits, *rows, trained, validation.groups, folded, runs=runs)
 
     def select(self, committee: Committee = None) -> list[str]:
-        """The members that a committee stands for. In a list, a run's name stands for its unpruned members."""
+        """The members that a committee stands for. A run's name stands for its unpruned members."""
         if committee is None:
             return self.active
         members = self.members

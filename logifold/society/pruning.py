@@ -42,7 +42,9 @@ class Pruning:
         parts = [f"the weights of {listing(self.members, 3)}"] if self.members else []
         parts += [f"the unfinished folds of {listing(self.runs, 3)}"] if self.runs else []
         verb = "would free" if self.dry_run else "freed"
-        return f"Pruning {verb} {in_bytes(self.freed)}{': ' * bool(parts)}{', and '.join(parts)}."
+        if not parts:
+            return f"Pruning {verb} {in_bytes(self.freed)}. Every member's weights are in use."
+        return f"Pruning {verb} {in_bytes(self.freed)}: {', and '.join(parts)}."
 
 
 def remove(society: Membership, members: Sequence[str]) -> None:

@@ -37,7 +37,7 @@ class Net(nn.Module):
 
     @torch.no_grad()
     def learn(self, noise):
-        self.linear.weight.copy_(2 * torch.eye(3, 6) + noise * torch.randn(3, 6))
+        self.linear.weight.copy_((2 - noise) * torch.eye(3, 6) + 0.3 * torch.randn(3, 6))
         self.ballast.normal_()
 
 
@@ -75,7 +75,7 @@ def votes(society):
 def original(tmp_path_factory):
     torch.manual_seed(0)
     society = Society(tmp_path_factory.mktemp("original"), CLASSES)
-    train(society, torch.linspace(3, 0.3, 14).tolist())
+    train(society, [3] * 10 + [1, 0.5, 0, 0])
     society.save_committee("pair", ["run/epoch-001", "run/epoch-013"])
     return society.path, votes(society)
 
@@ -204,7 +204,7 @@ def test_earlier_formats_are_pruned(fixture, tmp_path):
     expected = society.fit().vote(logits).probabilities
     is_runnable = fixture.endswith("held-out")
     before = is_runnable and LogifoldModule(society, build=STORED_BUILD)(STORED_INPUTS).probabilities
-    print(society.prune())
+    assert society.prune().members
     assert society.check() == []
     assert society.fit().vote(logits).probabilities.equal(expected)
     if is_runnable:
