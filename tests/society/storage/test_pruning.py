@@ -77,6 +77,7 @@ def original(tmp_path_factory):
     society = Society(tmp_path_factory.mktemp("original"), CLASSES)
     train(society, [3] * 10 + [1, 0.5, 0, 0])
     society.save_committee("pair", ["run/epoch-001", "run/epoch-013"])
+    society.set_active(["run/epoch-000"], False)
     return society.path, votes(society)
 
 
@@ -110,7 +111,7 @@ def test_the_votes_stay_and_the_folder_holds_little_but_their_weights(society, o
 def test_the_commands_say_what_goes_and_what_went(society, capsys):
     assert main(["prune", str(society.path), "dry_run=true"]) == 0
     assert "would free" in capsys.readouterr().out
-    assert len(society.active) == 14
+    assert len(society.active) == 13
     assert main(["prune", str(society.path)]) == 0
     assert "MB: the weights of 'run/epoch-000'" in capsys.readouterr().out
     with pytest.raises(LogifoldError, match="were pruned"):
@@ -161,7 +162,7 @@ def test_nothing_is_pruned_while_a_voter_is_damaged(society):
     flip_a_bit(society.path / "tensors" / f"{pack}.safetensors")
     with pytest.raises(LogifoldError, match="damaged"):
         society.prune()
-    assert len(society.active) == 14
+    assert len(society.active) == 13
 
 
 def test_a_removed_epoch_does_not_stay_for_the_layer_that_it_shares(tmp_path):
@@ -200,11 +201,15 @@ def test_unfinished_folds_go_unless_one_is_training(tmp_path):
 @pytest.mark.parametrize("fixture", ["format-1/society", "format-2/society", "format-2/calls/held-out"])
 def test_earlier_formats_are_pruned(fixture, tmp_path):
     society = Society(shutil.copytree(ROOT / "tests" / "fixtures" / fixture, tmp_path / "society"))
+    unused = next(name for name in society.active if society.members[name].bodies)
+    society.set_active([unused], False)
+    for committee in society.committees:
+        society.save_committee(committee, society.active[-1:])
     logits = dict(society.evidence().logits)
     expected = society.fit().vote(logits).probabilities
     is_runnable = fixture.endswith("held-out")
     before = is_runnable and LogifoldModule(society, build=STORED_BUILD)(STORED_INPUTS).probabilities
-    assert society.prune().members
+    assert unused in society.prune().members
     assert society.check() == []
     assert society.fit().vote(logits).probabilities.equal(expected)
     if is_runnable:
