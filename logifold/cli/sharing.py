@@ -165,7 +165,7 @@ class Sharing:
         admitted = filter(Keep.parse(plan.keep, self.settings.metric).admits, range(plan.epochs))
         wanted = set(entry["epochs"] if same_choice else admitted)
         run = (member for member in source.members.values() if member.run_id == entry["run_id"])
-        members = [member for member in run if member.epoch in wanted]
+        members = [member for member in run if member.epoch in wanted and not member.is_pruned]
         whole = {member.epoch for member in members} == wanted and all(map(source.is_whole, members))
         return members if whole else []
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from logifold.errors import LogifoldError, listing
 from logifold.files import fingerprint
-from logifold.members.member import check_name
+from logifold.members.member import Member, check_name
 from logifold.society.membership import Committee, Membership
 from logifold.society.storage.tensors import contents
 from logifold.voting.cascade.stage import Stage
@@ -37,7 +37,12 @@ def _active_digests(society: Membership) -> dict[str, str]:
     """A digest of each active member's weights, since a name and a number can both be used again."""
     with society.snapshot():
         members = society.members
-        return {name: fingerprint(contents(members[name].weights or {})) for name in society.active}
+        return {name: weights_digest(members[name]) for name in society.active}
+
+
+def weights_digest(member: Member) -> str:
+    """Equal for equal weights, wherever they are stored."""
+    return fingerprint(contents(member.weights or {}))
 
 
 def changed_since(society: Membership, name: str) -> list[str]:
