@@ -29,13 +29,18 @@ def trace_rule(rule: Rule, graphs: Graphs) -> dict[str, Any]:
     finish: Callable[..., Vote]
     if isinstance(code, Staged):
         state = code.start[:, None].repeat(1, EXAMPLE_ROWS)
-        stages = []
-        for number, name in enumerate(code.charts):
-            gate = graphs.add("gate", partial(code.gate, number), [state], [{1: rows}], refusal)
-            update = graphs.add(
-                "update", partial(code.update, number), [state, logits[name]], [{1: rows}, {0: rows}], refusal
-            )
-            stages.append({"member": name, "gate": gate, "update": update})
+        files = {}
+        for number in sorted(set(code.twins)):
+            given = [code.settings[number], state, logits[code.charts[number]]]
+            axes = [{}, {1: rows}, {0: rows}]
+            files[number] = {
+                "gate": graphs.add("gate", partial(code.gate, number), given[:2], axes[:2], refusal),
+                "update": graphs.add("update", partial(code.update, number), given, axes, refusal),
+            }
+        stages: list[dict[str, Any]] = [
+            {"member": name, "settings": settings.tolist(), **files[twin]}
+            for name, settings, twin in zip(code.charts, code.settings, code.twins, strict=True)
+        ]
         start = code.start.tolist()
         finish = code.finish
         example = [state]

@@ -86,10 +86,11 @@ class Committee:
         """The (values, rows) state once each stage has answered the rows that its gate lets through."""
         state = np.repeat(np.array(self.plan["start"], np.float32)[:, None], n_rows, axis=1)
         for stage in self.plan["stages"]:
-            rows = np.flatnonzero(self._graphs[stage["gate"]]([state])[0])
+            settings = np.array(stage["settings"], np.float32)
+            rows = np.flatnonzero(self._graphs[stage["gate"]]([settings, state])[0])
             if len(rows):
                 update = self._graphs[stage["update"]]
-                (state[:, rows],) = update([state.take(rows, axis=1), ask(stage, rows)])
+                (state[:, rows],) = update([settings, state.take(rows, axis=1), ask(stage, rows)])
         return state
 
     def asker(self, inputs: Any) -> tuple[Ask, int]:

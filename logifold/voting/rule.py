@@ -43,15 +43,19 @@ class Staged:
     Attributes:
         start: (values,) the state of a row that no chart has answered.
         charts: Each stage's.
-        gate: From a stage's number and the state, the (rows,) mask of the rows that its chart is asked about.
-        update: From a stage's number, those rows' state and the chart's logits, their new state.
+        settings: Each stage's (numbers,) tensor.
+        twins: For each stage, the first that differs from it only in its settings, and so has its graphs.
+        gate: From a stage's number, its settings and the state, the (rows,) mask of the rows to ask about.
+        update: From the same for those rows, and the chart's logits, their new state.
         finish: From the last state, the answers.
     """
 
     start: Tensor
     charts: Sequence[str]
-    gate: Callable[[int, Tensor], Tensor]
-    update: Callable[[int, Tensor, Tensor], Tensor]
+    settings: Sequence[Tensor]
+    twins: Sequence[int]
+    gate: Callable[[int, Tensor, Tensor], Tensor]
+    update: Callable[[int, Tensor, Tensor, Tensor], Tensor]
     finish: Callable[[Tensor], Vote]
 
 

@@ -56,7 +56,7 @@ def test_it_ships_the_members_of_now_and_compares_with_what_it_replaces(tmp_path
 
 
 def on_frozen_layer(lines):
-    """Its first layer takes 1.9 MB, and is the same for any lines. The two after it are its own."""
+    """Its frozen part takes 1.9 MB, and is the same for any lines. It is no body that could run once."""
     torch.manual_seed(0)
     frozen = nn.Sequential(nn.Linear(24, 10_000), nn.Tanh(), nn.Linear(10_000, 24))
 
@@ -67,7 +67,7 @@ def on_frozen_layer(lines):
             self.own = reader(lines, THIN)
 
         def forward(self, pixels):
-            return self.own(pixels + self.frozen(pixels.flatten(1)).view_as(pixels) / 10)
+            return self.own(pixels) + self.frozen(pixels.flatten(1))[:, :6] / 10
 
     return Net()
 

@@ -67,7 +67,10 @@ class Cascade(CertifiedRule):
 
     def exported(self) -> Staged:
         charts = [stage.chart for stage in self.stages]
-        return Staged(self._start(1)[:, 0], charts, self._gate, self._update, self._finish)
+        settings = [self._settings(stage) for stage in self.stages]
+        kinds = [(self.atlas.charts[chart], number == 0) for number, chart in enumerate(charts)]
+        twins = list(map(kinds.index, kinds))
+        return Staged(self._start(1)[:, 0], charts, settings, twins, self._gate, self._update, self._finish)
 
     def forward(self, logits: Logits) -> Vote:
         return self.vote_lazily(asker(logits, self.device), count_rows(logits))
@@ -97,14 +100,18 @@ class Cascade(CertifiedRule):
         n_targets = len(self.atlas.charts[self.stages[number].chart])
         return group_masses(state[:-1], self.groups[number], n_targets)
 
-    def _gate(self, number: int, state: Tensor) -> Tensor:
-        return doubt(self._masses(number, state)) >= self.stages[number].threshold
+    def _settings(self, stage: Stage) -> Tensor:
+        """Its threshold, and then its weights."""
+        return torch.tensor([stage.threshold, *stage.weights], dtype=torch.float32, device=self.device)
 
-    def _update(self, number: int, state: Tensor, logits: Tensor) -> Tensor:
+    def _gate(self, number: int, settings: Tensor, state: Tensor) -> Tensor:
+        return doubt(self._masses(number, state)) >= settings[0]
+
+    def _update(self, number: int, settings: Tensor, state: Tensor, logits: Tensor) -> Tensor:
         stage = self.stages[number]
         masses = self._masses(number, state)
         table = terms(masses, read(logits), self.atlas.is_full(stage.chart))
-        revised = revise(state[:-1], masses, self.groups[number], table, table.new_tensor(stage.weights))
+        revised = revise(state[:-1], masses, self.groups[number], table, settings[1:])
         # The first chart alone sees every row.
         strangeness = state[-1] if number else self._energy(logits)
         return torch.cat([revised, strangeness[None]])
@@ -129,14 +136,15 @@ class Cascade(CertifiedRule):
     def _revisions(self, ask: Ask, state: Tensor) -> Iterator[tuple[Stage, Tensor, Tensor, Tensor]]:
         """Revise the state in place. Yields each stage with its rows, and their state before and after."""
         for number, stage in enumerate(self.stages):
-            rows = self._gate(number, state).nonzero().squeeze(1)
+            settings = self._settings(stage)
+            rows = self._gate(number, settings, state).nonzero().squeeze(1)
             if not len(rows):
                 continue
             # The network runs at the caller's precision, and only the vote is shielded from autocast.
             logits = ask(stage.chart, rows)
             before = state[:, rows]
             with without_autocast(self.device):
-                after = self._update(number, before, logits)
+                after = self._update(number, settings, before, logits)
             state[:, rows] = after
             yield stage, rows, before, after
 
