@@ -7,7 +7,14 @@ from os import PathLike
 from typing import Any
 
 from accelerate.utils import broadcast_object_list
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import (
+    EarlyStoppingCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from logifold.errors import LogifoldError, listing
 from logifold.files import local_path
@@ -133,6 +140,8 @@ class HarvestCallback(TrainerCallback):
             like(train, shuffle=True) if is_numbered(train) else None,
             state=trainer.state.stateful_callbacks.get(self._key),
             precision=Precision.on(accelerator.device, mixed) if mixed else None,
+            epochs=_offers_to_come(trainer.args, trainer.state),
+            may_stop=_may_stop(trainer),
         )
 
     def _open_society(self, config: Any, val: Any) -> None:
@@ -172,6 +181,17 @@ class HarvestCallback(TrainerCallback):
         state.stateful_callbacks[self._key] = {
             key: value for key, value in run.state_dict().items() if key != "mean"
         }
+
+
+def _offers_to_come(args: TrainingArguments, state: TrainerState) -> int:
+    steps = state.max_steps - state.global_step
+    if args.eval_strategy == "steps":
+        return math.ceil(steps / state.eval_steps)
+    return math.ceil(state.num_train_epochs * steps / max(state.max_steps, 1))
+
+
+def _may_stop(trainer: Trainer) -> bool:
+    return any(isinstance(each, EarlyStoppingCallback) for each in trainer.callback_handler.callbacks)
 
 
 def _ends_epoch(state: TrainerState) -> bool:

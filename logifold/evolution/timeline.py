@@ -29,4 +29,8 @@ def _joining(members: list[Member]) -> str:
     if lineage.parents:
         sentence = getattr(all_operations().get(lineage.operation), "sentence", "") or "came from"
         return f"{last.name!r} {sentence} {listing(lineage.parents)}{seconds}."
+    if last.is_derived:
+        return f"{last.name!r} joined, with a {last.role} from each fold."
+    if len(members) > 1:
+        return f"{len(members)} epochs of {last.run!r} were added."
     return f"{last.name!r} was added."

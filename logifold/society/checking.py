@@ -37,7 +37,8 @@ def check_members(society: Membership, runner: Runner, val: Any, unpack: Unpack 
     if len(feed.loader.dataset) != len(evidence.labels):
         raise LogifoldError(
             f"check: `val` has {len(feed.loader.dataset):,} rows and the society's validation set has "
-            f"{len(evidence.labels):,}. Give the loader that the members were validated on."
+            f"{len(evidence.labels):,}. Give the loader that the members were validated on, or "
+            "`revalidate` on these rows."
         )
     with closing(feed.batches()) as batches:
         n_batches = -(-ROWS // (feed.loader.batch_size or ROWS))

@@ -13,7 +13,7 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from logifold.errors import LogifoldError, listing
-from logifold.files import fingerprint, tensor_digest
+from logifold.files import fingerprint, stamp, tensor_digest
 from logifold.society.cascades import require_members, stored_cascade
 from logifold.society.membership import Committee, Membership
 from logifold.voting.evidence import Evidence
@@ -81,7 +81,8 @@ def voting_state(society: Membership, names: Sequence[str]) -> str:
 
 def saved_fits(society: Membership) -> list[Path]:
     """Their files, the newest first."""
-    return sorted((society.path / "rules").glob(_SAVED), key=lambda path: -path.stat().st_mtime_ns)
+    stamps = {path: found for path in (society.path / "rules").glob(_SAVED) if (found := stamp(path))}
+    return sorted(stamps, key=lambda path: -stamps[path][2])
 
 
 def _fit_once(society: Membership, rule: Rule, accuracy: float | None, evidence: Evidence) -> Rule:
@@ -107,8 +108,8 @@ def _fit_once(society: Membership, rule: Rule, accuracy: float | None, evidence:
     buffers = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state}
     if blank is not None and not _restores(blank, rule, buffers):
         return rule
-    # A read-only or full disk only means fitting again next time.
-    with suppress(LogifoldError), store.writing() as files:
+    # A read-only, full or busy disk only means fitting again next time.
+    with suppress(LogifoldError), store.turn(wait=False), store.writing() as files:
         for stale in saved_fits(society)[SAVED_FITS - 1 :]:
             stale.unlink()
         files.write(folder / f"{key}-{_checksum(buffers)}.safetensors", save(buffers))

@@ -1,7 +1,7 @@
 """Each fold harvests into a small society of its own. When all have finished, their epochs join as one.
 
-The note ``folds`` holds ``k``, the ``recipe`` of the split, per run the folds that are ``waiting`` to be
-joined, and the step at which each fold's training has ``finished``.
+The note ``folds`` holds ``k``, the ``seed`` and ``recipe`` of the split, per run the folds that are
+``waiting`` to be joined, and the step at which each fold's training has ``finished``.
 """
 
 import re
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from torch import Tensor
 from torch.utils.data import Subset
 
 from logifold.errors import LogifoldError
@@ -23,6 +24,7 @@ from logifold.society.keep import Keep
 from logifold.society.membership import Membership
 from logifold.society.series import Series
 from logifold.society.storage.validation import Validation
+from logifold.voting.outputs import mean_of_folds
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Fold:
     Attributes:
         number: From 0.
         train: The rows of all the other folds.
-        val: This fold's rows.
+        val: This fold's rows, and any that joined the validation set later.
     """
 
     society: Membership
@@ -67,6 +69,13 @@ def training_now(society: Membership) -> set[str]:
     return found
 
 
+def still_joining(society: Membership) -> set[str]:
+    """`training_now`, and the runs whose folds have all ended, but which a kill or a full disk kept out."""
+    note = society.read_note("folds")
+    ended = (run for run, done in note.get("waiting", {}).items() if len(done) == note["k"])
+    return training_now(society).union(map(fingerprint, ended))
+
+
 def stored_parts(society: Membership) -> list[Membership]:
     """The folds' societies, those of earlier classes and validation sets too."""
     paths = sorted((society.path / "folds").glob("*/"))
@@ -75,7 +84,7 @@ def stored_parts(society: Membership) -> list[Membership]:
 
 def discard(society: Membership, runs: Collection[str] | None = None) -> None:
     """Delete what waits in the folds' societies of these runs, or of all. One that is training is spared."""
-    busy = training_now(society)
+    busy = still_joining(society) if runs is None else training_now(society)
 
     def goes(run: str) -> bool:
         return (runs is None or run in runs) and fingerprint(run) not in busy
@@ -92,16 +101,21 @@ def discard(society: Membership, runs: Collection[str] | None = None) -> None:
             part._store.remove([name for name, member in part.members.items() if goes(member.run)])
 
 
-def record_folds(society: Membership, validation: Validation, recipe: str) -> None:
+def record_folds(society: Membership, validation: Validation, recipe: str, seed: int) -> None:
     """Make these rows the validation set of a new society, unless another process just has."""
     store = society._store
     assert validation.folds is not None
     with store.editing("folds") as note:
         if store.validation is None:
-            note.update(k=int(validation.folds.max()) + 1, recipe=recipe)
+            note.update(k=int(validation.folds.max()) + 1, seed=seed, recipe=recipe)
     with store.writing() as files:
         if store.validation is None and store.read_note("folds")["recipe"] == recipe:
             store.begin_with(files, validation)
+
+
+def answered_by(folds: Tensor, number: int) -> Tensor:
+    """The (rows,) mask of a fold's own rows, and of those that came later and are in no fold."""
+    return (folds == number) | (folds < 0)
 
 
 def part_of(society: Membership, number: int) -> Membership:
@@ -114,7 +128,8 @@ def part_of(society: Membership, number: int) -> Membership:
         part._store.create(society.classes, *society.calibration_settings)
     if part.validation is None:
         with part._store.writing() as files:
-            part._store.begin_with(files, replace(whole, groups=None, folds=None).rows(whole.folds == number))
+            rows = answered_by(whole.folds, number)
+            part._store.begin_with(files, replace(whole, groups=None, folds=None).rows(rows))
     return part
 
 
@@ -160,12 +175,16 @@ def _join(society: Membership, run: str, ids: list[str], keep: Keep) -> str:
     series = Series(society, run, run_id, keep)
     validation = society.validation
     assert validation is not None and validation.folds is not None
+    fold_of = validation.folds
 
     def offer(members: list[Member], leader: Member) -> None:
         whole = replace(_whole(members), tag=leader.tag, epoch=leader.epoch, step=leader.step)
         logits = torch.empty(len(validation.labels), len(whole.targets), dtype=torch.float32)
+        of_later_rows = []
         for number, (part, member) in enumerate(zip(parts, members, strict=True)):
-            logits[validation.folds == number] = part._store.logits(member).float()
+            logits[answered_by(fold_of, number)] = part._store.logits(member).float()
+            of_later_rows.append(logits[fold_of < 0])
+        logits[fold_of < 0] = mean_of_folds(of_later_rows, leader.head.kind)
         weights = [part.weights(member) for part, member in zip(parts, members, strict=True) if member.bodies]
         series.offer(whole, Answers(logits, validation.labels, is_trained=is_trained), weights)
 
@@ -174,6 +193,8 @@ def _join(society: Membership, run: str, ids: list[str], keep: Keep) -> str:
         members = [fold[max(key for key in fold if key <= position)] for fold in epochs]
         offer(members, next(fold[position] for fold in epochs if position in fold))
     derived = [{member.tag: member for member in fold if member.is_derived} for fold in folds]
+    if all(derived):
+        series.drop_derived()
     for tag, leader in derived[0].items():
         if all(tag in fold for fold in derived):
             offer([fold[tag] for fold in derived], leader)

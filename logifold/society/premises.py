@@ -116,7 +116,8 @@ def _require_same_rows(store: Store, name: str, rows: Sample, trained: list[Samp
         return None
     raise LogifoldError(
         f"The validation set of chart {name!r} does not line up with the society's: {fault}. Every member "
-        "must answer the same rows in the same order, so hold out one set for them all."
+        "must answer the same rows in the same order, so hold out one set for them all. To move the society "
+        "to new rows, call `revalidate` first."
     )
 
 

@@ -65,18 +65,10 @@ def remove(society: Membership, members: Sequence[str]) -> None:
         chosen = society.select(members if others == names else others)
         chosen += [name for name, member in whole.items() if member.run in runs and name not in chosen] + lost
         store.remove(chosen)
-        # They have left, whether or not a full disk takes the notes.
+        store.strike(chosen)
+        # They have left, whether or not a full disk takes the note.
         with suppress(WriteError):
             folds.discard(society, runs)
-            with society.edit_note("committees") as note:
-                pruning = note.get("pruning", {})
-                lists = [note.get("inactive", []), pruning.get("spared", [])]
-                for each in (
-                    *lists,
-                    *note.get("committees", {}).values(),
-                    *pruning.get("pools", {}).values(),
-                ):
-                    each[:] = [name for name in each if name not in chosen]
         society.record_event(f"{listing([*chosen, *unfinished])} left the society.")
 
 
@@ -98,12 +90,12 @@ def prune(society: Membership, dry_run: bool) -> Pruning:
         staying = needed | spared
         unused = {name: member for name, member in members.items() if member.bodies and name not in staying}
         left = [member.pruned() if name in unused else member for name, member in members.items()]
-        busy = folds.training_now(society)
+        busy = folds.still_joining(society)
         runs = [run for run in _unfinished(society) if fingerprint(run) not in busy]
         if dry_run:
             freed = store.tensors.surplus(store.in_use(left)) + _size(saved_fits(society))
             return Pruning(list(unused), runs, freed + _surplus_of_folds(society, busy), dry_run)
-        before = _folder_size(society)
+        before = folder_size(society)
         # These go first, which makes room for the new records on a full disk.
         for path in saved_fits(society):
             path.unlink()
@@ -112,7 +104,7 @@ def prune(society: Membership, dry_run: bool) -> Pruning:
             _retire(society, unused, pools, spared)
             store.update({name: (member, member.pruned()) for name, member in unused.items()})
         store.remove([])
-        done = Pruning(list(unused), runs, max(before - _folder_size(society), 0), dry_run)
+        done = Pruning(list(unused), runs, max(before - folder_size(society), 0), dry_run)
         if unused or runs:
             society.record_event(str(done))
         return done
@@ -191,7 +183,8 @@ def _surplus_of_folds(society: Membership, busy: set[str]) -> int:
     return sum(store.tensors.surplus(store.in_use(members)) for store, members in stores)
 
 
-def _folder_size(society: Membership) -> int:
+def folder_size(society: Membership) -> int:
+    """The bytes of the files that logifold has written there."""
     stores = [each._store for each in (society, *folds.stored_parts(society))]
     return _size([*saved_fits(society), *(path for store in stores for path in store.written())])
 

@@ -1,5 +1,6 @@
 """One training run of any loop, whose epochs join a society."""
 
+import math
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -30,6 +31,7 @@ from logifold.society.means import RunningMean, add_means
 from logifold.society.membership import Membership
 from logifold.society.premises import check_run
 from logifold.society.ranking import ranked
+from logifold.society.room import Room
 from logifold.society.run_options import RunOptions
 from logifold.society.series import Series
 from logifold.society.views import add_views, require_sound, viewed
@@ -48,6 +50,10 @@ class Run:
 
     What cannot work is refused when the run is made. After that, whatever fails is skipped with a warning.
 
+    Args:
+        epochs: How many will be offered, if that is known.
+        may_stop: Whether it may end before.
+
     Attributes:
         run_id: Shared by its members.
         joined: After `finish`, the id under which they vote, unless they wait for other folds.
@@ -64,6 +70,8 @@ class Run:
         state: Mapping[str, Any] | None = None,
         precision: Precision | None = None,
         trainer: Any = None,
+        epochs: int | None = None,
+        may_stop: bool = False,
     ) -> None:
         options.require_society(society.path)
         state = state or {}
@@ -85,6 +93,8 @@ class Run:
         self._last_step: int | None = None
         self._read(val)
         self._try_out()
+        if epochs != 0:
+            self._room().announce(epochs, may_stop)
         # Which epochs are best is known only once all the folds have answered.
         keep = options.keeping if options.fold is None else Keep(every=options.keeping.every)
         self._series = Series(self.home, options.name, self.run_id, keep)
@@ -110,6 +120,12 @@ class Run:
         if self.options.fold is not None:
             folds.begin(self.society, self.options.name, self.options.fold.number)
         self._clock = time.monotonic()
+
+    def _room(self) -> Room:
+        weights = weights_for(self.model, self._member.body) if self.options.weights else {}
+        n_outputs = len(self._labels) * len(self._member.targets)
+        optimizers = getattr(self._trainer, "optimizers", ())
+        return Room(self.society, self.options, self.model, weights, n_outputs, optimizers)
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint must hold for the run to go on. Give it back as ``state``."""
@@ -260,6 +276,7 @@ class Run:
         with self._skipping(repr(f"{self._series.label}/{tag}")):
             if labels is not None and not self._labelling.reader(as_column(labels)).equal(self._labels):
                 raise LogifoldError("the validation loader no longer gives the rows that it gave at first.")
+            self._room().require_one_more()
             member, logits = self._validate(outputs)
             lineage = replace(
                 self.options.lineage, cost={"seconds": round(self._seconds, 3), "epochs": epoch + 1}
@@ -335,6 +352,9 @@ class Run:
         stored = (member for member in self.home.members.values() if member.run_id == self.run_id)
         epochs = [member for member in stored if not member.is_derived and self.home.is_whole(member)]
         epochs = [member for member in epochs if not candidates.runner.obstacle(member)]
+        if epochs:
+            # A run that has trained no further makes the same members again, and those may stay.
+            self._series.drop_derived(epochs[-1].number if self._last_step is None else math.inf)
         means: list[Member] = []
         if epochs and self.options.average:
             with self._skipping("the means"):

@@ -1,6 +1,7 @@
 """The members of one training run: their names, and which of them stay."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -115,15 +116,26 @@ class Series:
             self._drop(surplus)
         return joined
 
-    def _drop(self, names: list[str]) -> None:
+    def drop_derived(self, before: float = math.inf) -> None:
+        """Remove the run's means, views and heads that joined before a number, since new ones are to come."""
+        members = self.society._store.known()[0].values()
+        own = [member for member in members if member.run_id == self.run_id and member.is_derived]
+        if left := self._drop([member.name for member in own if member.number < before]):
+            self.society._store.strike(left)
+
+    def _drop(self, names: list[str]) -> set[str]:
+        """Remove those that no committee needs, and return them."""
         store = self.society._store
         try:
             committees = store.read_note("committees", strict=True).get("committees", {})
-            store.remove(set(names).difference(*committees.values()))
+            if leaving := set(names).difference(*committees.values()):
+                store.remove(leaving)
+            return leaving
         except DamageError as error:
             self.warn_once(
                 "surplus", f"The run {self.run!r} removes no epoch, since one may be needed: {error}"
             )
+            return set()
 
     def _score(self, member: Member, logits: Tensor, labels: Tensor) -> float:
         """The metric of (rows, targets) logits in their flat target, on the rows that may choose."""

@@ -19,6 +19,7 @@ from logifold.society.adding.mapping import LabelMapping
 from logifold.society.adding.saved_outputs import new_logits
 from logifold.society.changes.class_changes import change_classes
 from logifold.society.changes.extension import extend
+from logifold.society.changes.once import once
 from logifold.society.changes.revalidation import correct_labels, restore_validation, revalidate
 from logifold.society.checking import check_members, sentences
 from logifold.society.fitted import fit_rule
@@ -128,6 +129,7 @@ class Society(Membership):
         val: Any,
         train: Any = None,
         state: Mapping[str, Any] | None = None,
+        epochs: int | None = None,
         **options: Any,
     ) -> Run:
         """Harvest a loop of your own. Use it in a ``with`` block, and call ``offer`` after each epoch.
@@ -140,14 +142,16 @@ class Society(Membership):
             val: The validation loader.
             train: The training loader. It is checked for validation rows, and means need it for batch norm.
             state: To resume a run, what its ``state_dict`` gave.
+            epochs: How many you will offer, so that a run that cannot fit on the disk is refused at once.
             **options: The keywords of `Harvest`.
         """
         checked = RunOptions(name, **options)
+        if epochs is not None and (not isinstance(epochs, int) or epochs < 0):
+            raise LogifoldError(f"{checked.who}: `epochs` must be a count, not {epochs!r}.")
         if distributed.is_available() and distributed.is_initialized() and distributed.get_rank():
             return cast(Run, Bystander())
-        return Run(
-            self, checked, model, Feed.of_validation(val, checked.who, unshards=True), train, state=state
-        )
+        feed = Feed.of_validation(val, checked.who, unshards=True)
+        return Run(self, checked, model, feed, train, state=state, epochs=epochs)
 
     def vote(
         self,
@@ -262,7 +266,7 @@ class Society(Membership):
 
     def remove(self, members: Sequence[str]) -> None:
         """Delete members or runs for good, with the tensors that no other member uses."""
-        remove(self, members)
+        once(self, ["remove", members], lambda: remove(self, members))
 
     def prune(self, dry_run: bool = False) -> Pruning:
         """Free the weights that no vote or committee uses. Outputs and history stay, and so do the votes.
@@ -283,7 +287,8 @@ class Society(Membership):
         unpack: Unpack | None = None,
     ) -> None:
         """Add classes and their validation rows in one step, running every member on the new rows."""
-        extend(self, classes, val, build, unpack)
+        with self._store.turn():
+            extend(self, classes, val, build, unpack)
 
     def revalidate(
         self,
@@ -308,7 +313,8 @@ class Society(Membership):
             join: Keep the present rows too.
             groups: Per row, its patient, site or the like.
         """
-        revalidate(self, val, build, unpack, outputs=outputs or {}, join=join, groups=groups)
+        with self._store.turn():
+            revalidate(self, val, build, unpack, outputs=outputs or {}, join=join, groups=groups)
 
     def correct_labels(self, corrections: Mapping[int | str, ClassName]) -> None:
         """Give some validation rows their right labels. No member is run, and the stored outputs stay.
@@ -316,11 +322,12 @@ class Society(Membership):
         Args:
             corrections: From a row's number or id, as `likely_wrong_labels` gives them, to its class.
         """
-        correct_labels(self, corrections)
+        with self._store.turn():
+            correct_labels(self, corrections)
 
     def restore_validation(self) -> None:
         """Go back one validation set. Further calls go further back, and then round to the newest."""
-        restore_validation(self)
+        once(self, ["restore_validation"], lambda: restore_validation(self))
 
     def change_classes(self, changes: Mapping[ClassName, Any], labels: Any = None) -> None:
         """Rename, merge, split or retire classes, whole or not at all, and without retraining.
@@ -330,7 +337,7 @@ class Society(Membership):
                 or ``None``, to retire it with its validation rows.
             labels: For a split, the new class of every validation row.
         """
-        change_classes(self, changes, labels)
+        once(self, ["change_classes", changes], lambda: change_classes(self, changes, labels))
 
     def check(self, val: Any = None, build: Build | None = None, unpack: Unpack | None = None) -> list[str]:
         """Read every file, and return a sentence for each thing that is wrong.

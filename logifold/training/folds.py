@@ -13,13 +13,14 @@ from logifold.files import fingerprint, tensor_digest
 from logifold.members.loaders import own_classes, sample_ids
 from logifold.models.layout import Unpack, labelled
 from logifold.models.state import same_random_state
-from logifold.society.folds import Fold, record_folds
+from logifold.society.folds import Fold, answered_by, record_folds
 from logifold.society.membership import Validation
 from logifold.society.sampling import content_key
 from logifold.society.society import Society
 from logifold.society.splitting import deal, numbered
 from logifold.voting.copies import FEWEST, first_alike, has_many_copies
 from logifold.voting.evidence import mark_groups
+from logifold.voting.labels import RETIRED
 from logifold.voting.targets import ClassName
 
 
@@ -55,7 +56,8 @@ class Folds:
         unpack: Unpack | None = None,
         classes: Iterable[ClassName] | None = None,
     ) -> None:
-        self._train, self._val = dataset, dataset if val is None else val
+        self._train = dataset
+        self._val = dataset if val is None else val
         if any(
             isinstance(each, DataLoader | IterableDataset) or not hasattr(each, "__len__")
             for each in (dataset, self._val)
@@ -67,7 +69,8 @@ class Folds:
             )
         if not isinstance(society, Society):
             society = Society(society, own_classes(dataset) if classes is None else classes)
-        self.society, groups = society, None if groups is None else numbered(groups, n_rows, "groups")
+        self.society = society
+        groups = None if groups is None else numbered(groups, n_rows, "groups")
         if split is None or hasattr(split, "get_n_splits"):
             # A splitter's own description may hold an address or a generator, which differ from run to run.
             how: Any = (
@@ -79,45 +82,78 @@ class Folds:
             how = tensor_digest(numbered(split, n_rows, "split"))
         recipe = fingerprint([n_rows, str(how), None if groups is None else tensor_digest(groups)])
         if society.validation is None:
-            labels, copies = self._read(unpack)
+            column, keys = self._read(unpack)
+            labels = society.label_reader(DataLoader(self._val))(column)
+            copies = self._copies(keys, labels)
             together = copies if groups is None and split is None else groups
             folds = deal(labels, k, together, seed, split)
             units = next((each for each in (groups, copies) if each is not None), torch.arange(n_rows))
             marks = mark_groups(units, *society.calibration_settings)
-            record_folds(society, Validation(labels, marks, sample_ids(self._val), groups, folds), recipe)
-        stored = getattr(society.validation, "folds", None)
-        if stored is None or len(stored) != n_rows or society.read_note("folds").get("recipe") != recipe:
-            made = "has a held-out validation set" if stored is None else "was made with other rows or folds"
-            raise LogifoldError(
-                f"The society at {society.path} {made}. Give Folds the same data set, `k`, `groups` and "
-                f"`seed` as before, or a new society."
+            record_folds(
+                society, Validation(labels, marks, sample_ids(self._val), groups, folds), recipe, seed
             )
-        self._folds: Tensor = stored
+        validation = society.validation
+        assert validation is not None
+        if validation.folds is None:
+            raise LogifoldError(
+                f"The society at {society.path} has a held-out validation set. Give Folds a new society, or "
+                "if this one was revalidated, call `restore_validation` first."
+            )
+        self._folds = validation.folds
+        #: Where each validation row is in the data set.
+        self._rows = torch.arange(n_rows)
+        note = society.read_note("folds")
+        if len(self._folds) == n_rows and note.get("recipe") == recipe:
+            return
+        is_alike = split is not None or (k, seed) == (note.get("k"), note.get("seed", seed))
+        if not (is_alike and society._store.header.get("revalidations")):
+            raise LogifoldError(
+                f"The society at {society.path} was made with other rows or folds. Give Folds the same data "
+                "set, `k`, `groups` and `seed` as before, or a new society."
+            )
+        self._rows = self._line_up(validation, unpack)
 
-    def _read(self, unpack: Unpack | None) -> tuple[Tensor, Tensor | None]:
-        """The (rows,) labels, and if many rows are copies, a number shared by each set of them."""
-        labels, keys = [], []
+    def _line_up(self, validation: Validation, unpack: Unpack | None) -> Tensor:
+        """The (rows,) places of a validation set that has changed since the folds were drawn."""
+        labels = self.society.label_reader(DataLoader(self._val)).fresh(self._read(unpack)[0])
+        rows = (labels != RETIRED).nonzero()[:, 0]
+        n_later = int((self._folds < 0).sum())
+        if n_later and len(rows) == len(self._folds) - n_later:
+            raise LogifoldError(
+                f"`revalidate` or `extend` has added {n_later:,} validation rows, which a new run must "
+                "answer too. Give Folds ConcatDataset([dataset, those rows]). No fold trains on them."
+            )
+        ids = sample_ids(self._val)
+        validation.require_same(labels[rows], ids and [ids[row] for row in rows.tolist()], "Folds")
+        return rows
+
+    def _read(self, unpack: Unpack | None) -> tuple[list[Any], list[int]]:
+        """Each row's label, and a hash of its inputs."""
+        labels = []
+        keys = []
         with same_random_state():
             for row in range(len(self._val)):
-                item = self._val[row]
-                inputs, label = labelled(item, unpack)
+                inputs, label = labelled(self._val[row], unpack)
                 labels.append(label.tolist() if hasattr(label, "tolist") else label)
                 keys.append(content_key(inputs)[0])
-        positions = self.society.label_reader(DataLoader(self._val))(labels)
+        return labels, keys
+
+    def _copies(self, keys: list[int], positions: Tensor) -> Tensor | None:
+        """If many rows are copies, (rows,) a number shared by each set of them."""
         first = first_alike(torch.tensor(keys), positions)
         # Coarse inputs recur by chance, and are too few to deal out.
         if not has_many_copies(first) or len(first.unique()) < FEWEST * len(self.society.classes):
-            return positions, None
-        return positions, first.unique(return_inverse=True)[1]
+            return None
+        return first.unique(return_inverse=True)[1]
 
     def __len__(self) -> int:
         return int(self._folds.max()) + 1
 
     def __getitem__(self, number: int) -> Fold:
         number = range(len(self))[number]
-        train, val = (
-            mask.nonzero()[:, 0].tolist() for mask in (self._folds != number, self._folds == number)
-        )
+        is_held_out = answered_by(self._folds, number)
+        train = self._rows[~is_held_out].tolist()
+        val = self._rows[is_held_out].tolist()
         return Fold(self.society, number, Subset(self._train, train), Subset(self._val, val))
 
     def __iter__(self) -> Iterator[Fold]:

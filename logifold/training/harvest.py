@@ -33,6 +33,7 @@ from logifold.training.growth import Growth
 from logifold.training.lightning_internals import (
     LastPass,
     ends_with_average,
+    passes_to_come,
     require_validation,
     validate_now,
     validation_is_due,
@@ -44,6 +45,7 @@ from logifold.voting.targets import ClassName, NamedTargets, resolve_targets
 
 #: Under Lightning's logger, so that whatever quiets a Trainer quiets this too.
 _LOG = logging.getLogger("lightning.pytorch.logifold")
+_STOPPING = ("EarlyStopping", "Timer")
 _SHARDING = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
 
 
@@ -180,7 +182,9 @@ class Harvest(Callback):
             return
         self._prepare(trainer, pl_module)
         self._has_started = True
-        on_rank_zero(trainer, lambda: None if self._run is None else self._run.begin())
+        on_rank_zero(
+            trainer, lambda: None if self._run is None else self._run.begin(*passes_to_come(trainer))
+        )
         if self._due is not None:
             validate_now(trainer)
 
@@ -265,7 +269,7 @@ class Harvest(Callback):
                 key, own = self._buffers.popitem()
                 pl_module.get_buffer(key).copy_(own)
 
-    def _prepare(self, trainer: Trainer, module: LightningModule) -> None:
+    def _prepare(self, trainer: Any, module: LightningModule) -> None:
         """Make the run, and with it every check that needs no training."""
         if self._loader is not None:
             return
@@ -292,6 +296,8 @@ class Harvest(Callback):
                 state=self._state,
                 precision=_precision(trainer),
                 trainer=trainer,
+                epochs=passes_to_come(trainer),
+                may_stop=any(isinstance(each, either("callbacks", *_STOPPING)) for each in trainer.callbacks),
             )
 
         on_rank_zero(trainer, make)

@@ -1,5 +1,6 @@
 """Every use of Lightning's private parts. Check this file before allowing a newer Lightning."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -110,3 +111,18 @@ class LastPass(Callback):
             # Lightning is going through the list that this joined, and goes on with any that joined later.
             trainer.callbacks = callbacks
         self.then(trainer)
+
+
+def passes_to_come(trainer: Any) -> int | None:
+    """How many validation passes a fit has yet to make, if that is known."""
+    batches = trainer.num_training_batches
+    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs - trainer.current_epoch
+    if trainer.max_steps != -1:
+        if not 0 < batches < math.inf:
+            return None
+        to_come = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+        epochs = min(epochs, to_come / batches)
+    is_by_batch = getattr(trainer, "val_check_batch", None) and batches < math.inf
+    per_epoch = batches / trainer.val_check_batch if is_by_batch else 1
+    passes = epochs * per_epoch / (trainer.check_val_every_n_epoch or 1)
+    return max(math.ceil(passes), 0) if math.isfinite(passes) else None

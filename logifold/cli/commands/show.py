@@ -1,10 +1,10 @@
-"""Print a society's members, target tree, lineage and story, without loading a network."""
+"""Print a society's members and sizes, target tree, lineage and story, without loading a network."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import logifold
-from logifold.errors import LogifoldError, listing
+from logifold.errors import LogifoldError, in_bytes, listing
 
 if TYPE_CHECKING:
     from logifold.members.member import Member
@@ -23,29 +23,44 @@ def main(path: str, overrides: list[str]) -> None:
 
     from logifold.cli.finishing import console
     from logifold.evolution.timeline import story
+    from logifold.society.pruning import folder_size
 
-    society, screen = logifold.Society(path), console()
+    society = logifold.Society(path)
     with society.snapshot():
-        members, active, classes = society.members, set(society.active), society.classes
-        evidence, events = society.evidence(list(members)) if members else None, story(society)
+        members = society.members
+        active = set(society.active)
+        classes = society.classes
+        evidence = society.evidence(list(members)) if members else None
+        events = story(society)
     print(
         f"{len(members)} members, {len(active)} active, over {len(classes)} classes: {listing(classes, 12)}"
     )
+    weights = in_bytes(society.size_of(members.values()))
+    print(f"{in_bytes(folder_size(society))} on the disk. Weights take {weights}; shared ones count once.")
     for sentence in society.waiting:
         print(f"{sentence} It does not vote yet.")
     if evidence is None:
         return
     accuracy = {name: evidence.accuracy(name) for name in evidence.atlas.charts}
     table = Table(box=None, pad_edge=False)
-    for column in ("Member", "Active", "Targets", "Accuracy", "Weights"):
+    for column in ("Member", "Kind", "Active", "Targets", "Accuracy", "Weights"):
         table.add_column(column, overflow="fold")
     for name, member in members.items():
-        measured = f"{accuracy[name]:.2%}" if name in accuracy else "damaged"
-        flags = ["yes" if flag else "no" for flag in (name in active, member.weights is not None)]
-        table.add_row(name, flags[0], _shape(member, len(classes)), measured, flags[1])
+        measured = "-" if member.is_pruned else "damaged"
+        if name in accuracy:
+            measured = f"{accuracy[name]:.2%}"
+        weights = "pruned" if member.is_pruned else "none"
+        if member.bodies:
+            weights = in_bytes(society.size_of([member]))
+        is_active = "yes" if name in active else "no"
+        table.add_row(name, _kind(member), is_active, _shape(member, len(classes)), measured, weights)
     print("\nMembers, with their validation accuracy inside their own classes")
-    screen.print(table)
+    console().print(table)
     sections = {
+        "Doubts": [
+            *(f"{name} learnt from the validation rows." for name in members if name in evidence.trained),
+            *(f"{name} {member.mismatch}" for name, member in members.items() if member.mismatch),
+        ],
         "Committees": [f"{name}: {listing(names)}" for name, names in society.committees.items()],
         "Target tree": _tree(
             evidence, sorted(active & set(accuracy), key=lambda name: (-accuracy[name], name))
@@ -56,6 +71,11 @@ def main(path: str, overrides: list[str]) -> None:
     for title, lines in sections.items():
         if lines:
             print(f"\n{title}", *lines, sep="\n  ")
+
+
+def _kind(member: "Member") -> str:
+    kind = member.lineage.operation if member.role == "child" else member.role
+    return f"{kind}, {member.n_folds} folds" if member.n_folds else kind
 
 
 def _shape(member: "Member", n_classes: int) -> str:
@@ -86,7 +106,8 @@ def _lineage(members: dict[str, "Member"]) -> list[str]:
         if member.lineage.parents:
             children.setdefault(member.lineage.parents[0], []).append(member)
     born = {member.name for group in children.values() for member in group}
-    lines, stack = [], [(name, 0) for name in reversed(children) if name not in born]
+    lines = []
+    stack = [(name, 0) for name in reversed(children) if name not in born]
     while stack:
         name, depth = stack.pop()
         note = "" if name in members else " (removed)"
@@ -94,7 +115,7 @@ def _lineage(members: dict[str, "Member"]) -> list[str]:
             lineage = members[name].lineage
             partners = f" with {listing(lineage.parents[1:])}" if lineage.parents[1:] else ""
             cost = ", ".join(f"{value:g} {unit}" for unit, value in lineage.cost.items())
-            note = f": {lineage.operation}{partners} ({cost})"
+            note = f": {lineage.operation}{partners}" + (f" ({cost})" if cost else "")
         lines.append(f"{'  ' * depth}{name}{note}")
         stack += [(child.name, depth + 1) for child in reversed(children.get(name, []))]
     return lines

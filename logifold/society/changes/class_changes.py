@@ -25,14 +25,16 @@ def change_classes(society: Membership, changes: Mapping[Any, Any], labels: Any)
         raise LogifoldError(
             "`changes` must map each class that changes to its new name, a list of names, or None."
         )
-    if unknown := [name for name in changes if name not in known]:
+    present = set(known)
+    if unknown := [name for name in changes if name not in present]:
         raise LogifoldError(f"The society has no class {listing(unknown)}. It has {listing(known)}.")
     classes = list(
         check_classes(dict.fromkeys(h for name in known for h in _as_list(changes.get(name, name))))
     )
     plain = {name: name for name in classes}
     heirs: Heirs = {name: [plain[heir] for heir in _as_list(changes.get(name, name))] for name in known}
-    if faults := [*society._store.scan()[1].values(), *society.waiting]:
+    waiting = [f"{sentence} Finish it, or remove it." for sentence in society.waiting]
+    if faults := [*society._store.scan()[1].values(), *waiting]:
         raise LogifoldError(f"The society's classes cannot be changed now. {faults[0]}")
     change = Change(society)
     regrouped = {name: _regroup(member, heirs, classes) for name, member in change.everyone.items()}
@@ -42,12 +44,14 @@ def change_classes(society: Membership, changes: Mapping[Any, Any], labels: Any)
         )
 
     def answered(key: str, positions: Tensor) -> Answered:
-        old, rows = change.store.validation_at(key), positions >= 0
+        old = change.store.validation_at(key)
+        rows = positions >= 0
 
         def logits(member: Member) -> Tensor | None:
             if key not in member.outputs:
                 return None
-            stored, outputs = change.store.logits(member, key)[rows], regrouped[member.name][1]
+            stored = change.store.logits(member, key)[rows]
+            outputs = regrouped[member.name][1]
             if len(outputs) == len(member.targets):
                 return stored
             return torch.stack([stored[:, merged].float().logsumexp(1) for merged in outputs], dim=1)
@@ -106,7 +110,8 @@ def _split_labels(old: Tensor, heirs: Heirs, classes: list[ClassName], given: An
             f"To split {listing(split)}, give `labels`: the new class of each of the {len(old):,} "
             "validation rows, in their order."
         )
-    known, labels = list(heirs), torch.full_like(old, -1)
+    known = list(heirs)
+    labels = torch.full_like(old, -1)
     rows = [row for row, label in enumerate(old.tolist()) if heirs[known[label]]]
     labels[rows] = LabelReader(classes)([given[row] for row in rows])
     for row, before, after in zip(rows, old[rows].tolist(), labels[rows].tolist(), strict=True):
@@ -122,16 +127,24 @@ def _regroup(
     member: Member, heirs: Heirs, classes: list[ClassName]
 ) -> tuple[list[list[ClassName]], list[list[int]]]:
     """A member's new targets, and the old outputs that each adds up. Targets that come to overlap merge."""
-    groups: dict[int, tuple[set[ClassName], list[int]]] = {}
+    # Each output points to an earlier one that it merges with. The first of a group points to itself.
+    leaders = list(range(len(member.targets)))
+
+    def leader(output: int) -> int:
+        while leaders[output] != output:
+            leaders[output] = leaders[leaders[output]]
+            output = leaders[output]
+        return output
+
     owner: dict[ClassName, int] = {}
     for output, target in enumerate(member.targets):
-        names, outputs = {heir for name in target for heir in heirs[name]}, [output]
-        for other in {owner[name] for name in names if name in owner}:
-            theirs = groups.pop(other)
-            names, outputs = names | theirs[0], outputs + theirs[1]
-        if names:
-            groups[min(outputs)] = names, sorted(outputs)
-            owner |= dict.fromkeys(names, min(outputs))
-    place = {name: position for position, name in enumerate(classes)}
-    ordered = [groups[first] for first in sorted(groups)]
-    return [sorted(names, key=place.__getitem__) for names, _ in ordered], [outputs for _, outputs in ordered]
+        for heir in (heir for name in target for heir in heirs[name]):
+            first, second = sorted((leader(owner.setdefault(heir, output)), leader(output)))
+            leaders[second] = first
+    names: dict[int, list[ClassName]] = {}
+    for name in filter(owner.__contains__, classes):
+        names.setdefault(leader(owner[name]), []).append(name)
+    outputs: dict[int, list[int]] = {first: [] for first in sorted(names)}
+    for output in range(len(leaders)):
+        outputs.get(leader(output), []).append(output)
+    return [names[first] for first in outputs], list(outputs.values())

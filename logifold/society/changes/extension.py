@@ -37,7 +37,8 @@ def extend(
     known = society.classes
     store = change.store
     old = change.current
-    everything = list(check_classes([*known, *(name for name in classes if name not in known)]))
+    present = set(known)
+    everything = list(check_classes([*known, *(name for name in classes if name not in present)]))
     feed = ordered_feed(val, society.unpacker(unpack))
     labels = label_reader(everything, feed.loader, society.class_history)(feed.labels())
     ids = feed.ids
@@ -64,13 +65,13 @@ def extend(
             "a new class. Name a new one, or for more rows of these classes call `revalidate` with join=True."
         )
     first = len(old.labels) if begins_with(slice(None)) else 0
-    present = set(labels[first:].tolist())
-    if absent := [everything[i] for i in range(len(known), len(everything)) if i not in present]:
+    labelled = set(labels[first:].tolist())
+    if absent := [everything[i] for i in range(len(known), len(everything)) if i not in labelled]:
         raise LogifoldError(f"`val` has no row of the new class {listing(absent)}. Add some.")
     if not first and ids and old.sample_ids and (twice := sorted(set(ids) & set(old.sample_ids))):
         raise LogifoldError(
             f"The validation set has the samples {listing(twice, 3)} already. Give the new rows alone, or "
-            "all the old ones in their order and then the new."
+            "all the old ones in their order and then the new. To replace rows, call `revalidate`."
         )
     header = change.header
     marks = mark_calibration(len(labels) - first, header["calibration"], header["seed"] + len(known))

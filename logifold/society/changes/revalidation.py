@@ -142,7 +142,10 @@ def correct_labels(society: Membership, corrections: Any) -> None:
     if not isinstance(corrections, Mapping):
         raise LogifoldError("`corrections` must be a dict from a row's number or id to its right label.")
     if society.waiting:
-        raise LogifoldError(f"Labels cannot be corrected until all folds have ended. {society.waiting[0]}")
+        raise LogifoldError(
+            f"Labels cannot be corrected until all folds have ended. {society.waiting[0]} "
+            "Finish it, or remove it."
+        )
     by_id = {name: row for row, name in enumerate(old.sample_ids or ())}
     keys = [key.item() if hasattr(key, "item") else key for key in corrections]
     rows = [int(key) if isinstance(key, Integral) else by_id.get(key, -1) for key in keys]

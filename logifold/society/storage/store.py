@@ -5,7 +5,7 @@ import re
 import threading
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -67,14 +67,17 @@ class Store:
             yield files
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Keep other writers waiting. Inside, this thread may write as often as it likes."""
+    def turn(self, wait: bool = True) -> Iterator[None]:
+        """Keep other writers waiting. Inside, this thread may write as often as it likes.
+
+        Without ``wait``, another writer's turn raises `WriteError`.
+        """
         holder = self.path.resolve(), os.getpid(), threading.get_ident()
         with ExitStack() as stack:
             if holder not in _TURNS:
                 with self._explaining():
                     self.path.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(FileLock(self.path / ".lock"))
+                    stack.enter_context(FileLock(self.path / ".lock", timeout=-1 if wait else 0))
                     for leftover in self.path.glob(f"{STAGED}*"):
                         leftover.unlink()
                         # A killed writer may have put a record in place, and not the roster.
@@ -211,7 +214,8 @@ class Store:
         members = []
         damaged = {}
         expected = self.roster()
-        for path in _documents(self.records):
+        folder = self.records
+        for path in _documents(folder):
             try:
                 members.append(self._cached(path, self._record))
             except DamageError as error:
@@ -219,6 +223,8 @@ class Store:
                 if not os.path.lexists(path):
                     return self._scan()
                 damaged[path] = error
+        if folder != self.records:
+            return self._scan()
         # The roster is read before and after, since a member may join or leave in between.
         for name in (expected - {member.name for member in members}) & self.roster():
             path = self.member_path(name)
@@ -319,7 +325,8 @@ class Store:
         ``is_trained`` says that it is known to have learnt from the validation rows.
         """
         with self._locked():
-            (members, damaged), path = self._current(), self.member_path(member.name)
+            members, damaged = self._current()
+            path = self.member_path(member.name)
             with transaction(self.path) as files:
                 validation = self._line_up(files, labels, sample_ids, member, logits)
                 trained_on = [validation.key] * is_trained
@@ -416,7 +423,8 @@ class Store:
     def remove(self, names: Iterable[str]) -> None:
         """Delete members, and the tensors that no other member uses."""
         with self._locked():
-            names, (members, damaged) = set(names), self._current()
+            names = set(names)
+            members, damaged = self._current()
             staying = self._expected(members, damaged) - names
 
             def write_roster() -> bool:
@@ -440,6 +448,14 @@ class Store:
                     self.tensors.keep_only(self.in_use(members.values()))
             if written or write_roster():
                 self._known = self._mark(), (members, damaged)
+
+    def strike(self, names: Collection[str]) -> None:
+        """Take members that have left off every list, since others may come under their names."""
+        with suppress(WriteError), self.editing("committees") as note:
+            pruning = note.get("pruning", {})
+            groups = [*note.get("committees", {}).values(), *pruning.get("pools", {}).values()]
+            for group in (*groups, note.get("inactive", []), pruning.get("spared", [])):
+                group[:] = [name for name in group if name not in names]
 
     def in_use(self, members: Iterable[Member]) -> dict[str, set[str]]:
         """By pack, the tensors of these members and of the validation sets."""

@@ -89,5 +89,6 @@ class Validation:
             return
         raise LogifoldError(
             f"The validation set of chart {chart!r} does not line up with the society's: {fault}. "
-            "Every member must answer the same rows in the same order, those of classes it does not know too."
+            "Every member must answer the same rows in the same order, those of classes it does not know "
+            "too. To move the society to new rows, call `revalidate` first."
         )

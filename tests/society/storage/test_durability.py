@@ -2,7 +2,6 @@
 
 import errno
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -157,14 +156,6 @@ def test_the_store_round_trip(classes, members):
             torch.testing.assert_close(
                 opened._store.tensors.get(member.weights), members[name], rtol=0, atol=0
             )
-
-
-@pytest.fixture
-def context():
-    """Processes forked from a clean server: new ones import for seconds, and pytest's own has threads."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["logifold.training.chart", "logifold.training.harvest", "torch._dynamo"])
-    return context
 
 
 def test_four_processes_harvest_into_one_society(tmp_path, context):

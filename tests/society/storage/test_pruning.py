@@ -1,7 +1,9 @@
 """Pruning frees what nothing uses, and changes no vote."""
 
 import itertools
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -114,6 +116,14 @@ def test_the_commands_say_what_goes_and_what_went(society, capsys):
     assert len(society.active) == 13
     assert main(["prune", str(society.path)]) == 0
     assert "MB: the weights of 'run/epoch-000'" in capsys.readouterr().out
+    assert main(["show", str(society.path)]) == 0
+    rows = {
+        line.split()[0]: line.split()[1:]
+        for line in capsys.readouterr().out.split("Committees")[0].split("\n")
+        if line
+    }
+    assert (rows["run/epoch-000"][:2], rows["run/epoch-000"][-1]) == (["epoch", "no"], "pruned")
+    assert rows["run/epoch-013"][-2:] == ["404.1", "kB"]
     with pytest.raises(LogifoldError, match="were pruned"):
         society.set_active(["run/epoch-000"], True)
     with pytest.raises(LogifoldError, match="were pruned"):
@@ -146,6 +156,39 @@ def test_no_calibration_label_chooses_who_takes_part_in_a_promise(society, tmp_p
         each.revalidate(loader(50, 3, batch_size=50), BUILD, join=True)
     assert other.active != society.active
     assert list(other.fit(accuracy=0.5).atlas.charts) == list(society.fit(accuracy=0.5).atlas.charts)
+
+
+def prune_until(path, step):
+    """Prune in this process, and kill it just before so many files have been synced, renamed or deleted."""
+    steps = itertools.count()
+
+    def counted(function):
+        def call(*arguments, **keywords):
+            if next(steps) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments, **keywords)
+
+        return call
+
+    for name in ("fsync", "replace", "unlink"):
+        setattr(os, name, counted(getattr(os, name)))
+    Society(path).prune()
+
+
+@pytest.mark.parametrize("steps", [[22, 45], pytest.param(range(2, 62, 3), marks=pytest.mark.long)])
+def test_a_kill_loses_nothing_that_votes(society, original, context, tmp_path, steps):
+    society.prune()
+    for step in steps:
+        killed = Society(shutil.copytree(original[0], tmp_path / str(step)))
+        worker = context.Process(target=prune_until, args=(killed.path, step))
+        worker.start()
+        worker.join()
+        assert worker.exitcode == -signal.SIGKILL
+        assert killed.check() == []
+        assert votes(killed) == original[1]
+        killed.prune()
+        assert killed.active == society.active
+        assert size(killed.path / "tensors") == size(society.path / "tensors")
 
 
 def test_a_reader_keeps_what_it_saw(society):
