@@ -182,9 +182,7 @@ class Harvest(Callback):
             return
         self._prepare(trainer, pl_module)
         self._has_started = True
-        on_rank_zero(
-            trainer, lambda: None if self._run is None else self._run.begin(*passes_to_come(trainer))
-        )
+        on_rank_zero(trainer, lambda: None if self._run is None else self._run.begin())
         if self._due is not None:
             validate_now(trainer)
 
