@@ -147,7 +147,7 @@ class Tuned(L.LightningModule):
         return torch.optim.Adam(self.parameters(), 0.01)
 
 
-@pytest.mark.parametrize("loop", ["transformers", "lightning"])
+@pytest.mark.parametrize("loop", ["transformers", pytest.param("lightning", marks=pytest.mark.long)])
 def test_lora_runs_again_and_its_frozen_layers_are_stored_once(tmp_path, loop):
     peft = pytest.importorskip("peft", reason="needs logifold[peft]")
     model = peft.get_peft_model(bert(), peft.LoraConfig(task_type="SEQ_CLS", r=2))

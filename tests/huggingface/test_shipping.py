@@ -63,7 +63,7 @@ def test_unnamed_inputs_are_told_by_their_values_and_a_fixed_width_is_kept(token
         Texts("bert-base-uncased")
 
 
-@pytest.mark.parametrize("has_adapter", [False, True])
+@pytest.mark.parametrize("has_adapter", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_the_library_loads_what_is_saved(tmp_path, tokenizer, has_adapter):
     model = bert(initializer_range=1.0, id2label={output: f"LABEL_{output}" for output in range(3)})
     if has_adapter:
