@@ -13,8 +13,10 @@ from torch.utils.data import DataLoader
 
 from logifold import Folds, Glued, LogifoldError, LogifoldModule, Society
 from logifold.cli import main
+from logifold.deploy import compress
+from logifold.evolution import Training, average
 from logifold.files import tensor_digest
-from tests.helpers import CLASSES, ROOT, blobs, loader
+from tests.helpers import CLASSES, ROOT, blobs, loader, trainer
 from tests.society.storage.helpers import flip_a_bit
 from tests.society.storage.stored_calls import BUILD as STORED_BUILD
 from tests.society.storage.stored_calls import INPUTS as STORED_INPUTS
@@ -158,27 +160,29 @@ def test_no_calibration_label_chooses_who_takes_part_in_a_promise(society, tmp_p
     assert list(other.fit(accuracy=0.5).atlas.charts) == list(society.fit(accuracy=0.5).atlas.charts)
 
 
-def prune_until(path, step):
-    """Prune in this process, and kill it just before so many files have been synced, renamed or deleted."""
+def prune_until(path, last=None):
+    """Prune, and kill this process at the ``last`` step. Returns the count of steps on files."""
     steps = itertools.count()
 
     def counted(function):
         def call(*arguments, **keywords):
-            if next(steps) == step:
+            if next(steps) == last:
                 os.kill(os.getpid(), signal.SIGKILL)
             return function(*arguments, **keywords)
 
         return call
 
-    for name in ("fsync", "replace", "unlink"):
-        setattr(os, name, counted(getattr(os, name)))
-    Society(path).prune()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("fsync", "replace", "unlink"):
+            patch.setattr(os, name, counted(getattr(os, name)))
+        Society(path).prune()
+    return next(steps)
 
 
-@pytest.mark.parametrize("steps", [[22, 45], pytest.param(range(2, 62, 3), marks=pytest.mark.long)])
-def test_a_kill_loses_nothing_that_votes(society, original, context, tmp_path, steps):
-    society.prune()
-    for step in steps:
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.long)])
+def test_a_kill_loses_nothing_that_votes(society, original, context, tmp_path, kills):
+    n_steps = prune_until(society.path)
+    for step in (n_steps * number // (kills + 1) for number in range(1, kills + 1)):
         killed = Society(shutil.copytree(original[0], tmp_path / str(step)))
         worker = context.Process(target=prune_until, args=(killed.path, step))
         worker.start()
@@ -257,3 +261,17 @@ def test_earlier_formats_are_pruned(fixture, tmp_path):
     assert society.fit().vote(logits).probabilities.equal(expected)
     if is_runnable:
         assert LogifoldModule(society, build=STORED_BUILD)(STORED_INPUTS).probabilities.equal(before)
+
+
+def test_a_cascade_a_report_and_an_operation_outlast_pruning(society):
+    compress(society, INPUTS, build=BUILD)
+    before = LogifoldModule(society, committee="fast", build=BUILD)(INPUTS)
+    pruned = society.prune().members
+    after = LogifoldModule(society, committee="fast", build=BUILD)(INPUTS)
+    assert after.probabilities.equal(before.probabilities)
+    (scores,) = trainer().test(
+        LogifoldModule(society, accuracy=0.7, build=BUILD), loader(90, 5), verbose=False
+    )
+    assert scores["test/accuracy"] > 0.7
+    means = average(society, Training(VAL, VAL, build=BUILD))
+    assert set(pruned).isdisjoint(means[0].lineage.parents)
