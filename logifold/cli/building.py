@@ -54,12 +54,14 @@ class Run:
                 f"The included {config!r} would run in {folder}, as does a config that includes it. "
                 "Take it out of `include`, or choose another `out`."
             )
-        data, included = load_data(settings.data), {}
+        data = load_data(settings.data)
+        included = {}
         goal = settings.make_rule().goal
         goal.cost_matrix(data.classes), goal.shares(data.classes)
         plans = plan_charts(settings, data)
         for other in settings.include:
-            name, own = Path(other).stem, asdict(settings)
+            name = Path(other).stem
+            own = asdict(settings)
             if name in included or name in settings.charts:
                 raise LogifoldError(f"The name {name!r} is used twice. Rename the chart or the config.")
             passed = {key: own[key] for key in _PASSED_ON} | {"out": str(folder.parent / name)}
@@ -74,7 +76,8 @@ class Run:
 
     def build(self) -> Society:
         """Do whatever an earlier run with the same ``out`` has not finished."""
-        settings, data = self.settings, self.data
+        settings = self.settings
+        data = self.data
         society = Society(settings.folder / "society", data.classes, seed=settings.seed)
         folds = Folds(society, data.pooled(), settings.folds, seed=settings.seed) if settings.folds else None
         if (validation := society.validation) is not None and folds is None:

@@ -45,7 +45,8 @@ def check_class_names(names: Any, key: str) -> None:
 def plan_charts(settings: RunSettings, data: ImageData) -> list[Plan]:
     """Check every chart, so that a mistake in the last does not wait for the first to train."""
     make_trainer(settings.trainer)
-    plans, atlas = [], {}
+    plans = []
+    atlas = {}
     for name, chart in settings.charts.items():
         check_class_names(chart.targets, f"charts.{name}.targets")
         atlas[name] = resolve_targets(data.classes, chart.targets, check_name(name, "chart"))
@@ -77,7 +78,8 @@ def train_chart(
     plan: Plan, society: Society, data: ImageData, settings: RunSettings, fold: Fold | None = None
 ) -> None:
     """Train and harvest one chart, from its last checkpoint if any, unless it is finished or shared."""
-    arguments, sharing = learning_arguments(settings), Sharing(society, data, settings)
+    arguments = learning_arguments(settings)
+    sharing = Sharing(society, data, settings)
     source = {key: getattr(data, key) for key in ("batch_size", "shift", "flip", "cutout")}
     run_id = fingerprint([asdict(plan), source, data.train.sample_ids, settings.seed, arguments])
     if run_id in society.read_note("finished"):

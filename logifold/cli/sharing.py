@@ -71,7 +71,9 @@ class Sharing:
     """
 
     def __init__(self, society: Society, data: ImageData, settings: RunSettings) -> None:
-        self.society, self.data, self.settings = society, data, settings
+        self.society = society
+        self.data = data
+        self.settings = settings
 
     def agree(self, action: Callable[[], T]) -> T:
         """Act on rank 0, even before the other ranks have been started."""
@@ -89,10 +91,13 @@ class Sharing:
 
     def copy_chart(self, plan: Plan, run_id: str) -> Society | None:
         """Copy the chart from a run in a folder beside this one, if any has it. Returns its society."""
-        key, keep = self._key(plan), Keep.parse(plan.keep, self.settings.metric)
+        key = self._key(plan)
+        keep = Keep.parse(plan.keep, self.settings.metric)
         for header in sorted(self.settings.folder.resolve().parent.glob("*/society/society.json")):
             # A neighbour that is damaged, unreadable or of a newer format only means training after all.
-            source, members, entry = self.society, list[Member](), dict[str, Any]()
+            source = self.society
+            members = list[Member]()
+            entry = dict[str, Any]()
             with suppress(LogifoldError, OSError):
                 source = Society(header.parent)
                 entry = source.read_note("plans").get(key, {})
@@ -147,7 +152,8 @@ class Sharing:
         return _content(self.data.val)
 
     def _key(self, plan: Plan) -> str:
-        classes, data = self.data.classes, plan.training.batching(self.data)
+        classes = self.data.classes
+        data = plan.training.batching(self.data)
         owner = owners(resolve_targets(classes, plan.targets, plan.name), len(classes))
         home = data.train.select(owner[data.train.labels] >= 0)
         # The name counts, since it seeds the chart. Which epochs are kept changes none of them.

@@ -26,7 +26,9 @@ from logifold.voting.targets import Atlas, resolve_targets
 
 def check_step(step: Step, classes: Sequence[Any]) -> None:
     """Make every check that needs no member."""
-    operations, given, asked = all_operations(), step.given(), step.operation
+    operations = all_operations()
+    given = step.given()
+    asked = step.operation
     if (operation := operations.get(asked)) is None:
         raise LogifoldError(f"There is no operation {asked!r}. {suggestion(asked, operations)}")
     taken = [*operation.parameters, *(operation.training_settings if operation.trains else ())]
@@ -79,7 +81,8 @@ def check_steps(
 
 def take_steps(society: Society, data: ImageData, settings: RunSettings) -> None:
     """Take a config's steps in order, leaving out those that an earlier run has finished."""
-    key, agree = "", Sharing(society, data, settings).agree
+    key = ""
+    agree = Sharing(society, data, settings).agree
     for step in settings.grow:
         # A step is the same one only after the same steps.
         key = fingerprint([key, step.operation, {**_keyed(step), "seed": settings.seed}])

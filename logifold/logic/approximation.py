@@ -43,7 +43,8 @@ def _as_sample(points: Any, labels: Any, depth: int) -> tuple[Tensor, Tensor]:
 
 def _boxes(points: Tensor, labels: Tensor, low: Tensor, high: Tensor, depth: int) -> Graph:
     """Halve the box until each part holds one label; a part that still holds several gets `STAR`."""
-    axes, size = torch.eye(len(low)), (high - low).where(high > low, 1)
+    axes = torch.eye(len(low))
+    size = (high - low).where(high > low, 1)
     boxes = itertools.count(2)
 
     def grow(points: Tensor, labels: Tensor, depth: int) -> Graph | int:
@@ -86,7 +87,9 @@ def approximate_sample(points: Any, labels: Any, depth: int = MAX_DEPTH) -> Grap
 def cover_sample(points: Any, labels: Any, depth: int = 4) -> Logifold:
     """A logifold in which each chart, ``depth`` cuts finer than the last, takes what is still `STAR`."""
     points, labels = _as_sample(points, labels, depth)
-    low, high, n_classes = points.amin(0), points.amax(0), int(labels.max()) + 1
+    low = points.amin(0)
+    high = points.amax(0)
+    n_classes = int(labels.max()) + 1
     graphs: list[Graph] = []
     for cuts in range(depth, MAX_DEPTH + depth, depth):
         graph = _boxes(points, labels, low, high, min(cuts, MAX_DEPTH))
@@ -102,11 +105,13 @@ def cover_sample(points: Any, labels: Any, depth: int = 4) -> Logifold:
 def _first_to_hold(graphs: list[Graph], holds: Callable[[Tensor, Tensor], Tensor], points: Any) -> Tensor:
     """For each point, the position of the first graph whose answer holds there, or ``len(graphs)``."""
     points = as_points(points)
-    first, rows = torch.full((len(points),), len(graphs)), torch.arange(len(points))
+    first = torch.full((len(points),), len(graphs))
+    rows = torch.arange(len(points))
     for position, graph in enumerate(graphs):
         if len(rows):
             held = holds(graph(points[rows]), points[rows])
-            first[rows[held]], rows = position, rows[~held]
+            first[rows[held]] = position
+            rows = rows[~held]
     return first
 
 
@@ -126,7 +131,8 @@ def _rounds(
     volume = float((high - low).prod())
     if not (isinstance(epsilon, Real) and float(epsilon) > 0 and 0 < volume < torch.inf):
         raise LogifoldError(f"`epsilon` and the box's volume must be positive, not {epsilon!r} and {volume}.")
-    share, sizes = min(float(epsilon) / volume, 1), [2**k for k in range(8, MAX_SAMPLE.bit_length())]
+    share = min(float(epsilon) / volume, 1)
+    sizes = [2**k for k in range(8, MAX_SAMPLE.bit_length())]
 
     def small(count: int, size: int) -> bool:
         return bool(binom.cdf(count, size, share) <= RISK / len(sizes))
@@ -153,7 +159,8 @@ def approximate(function: Function, low: Any, high: Any, epsilon: float, seed: i
     points by a binomial test, which is wrong with probability at most `RISK`.
     """
     low, high = as_box(low, high)
-    graph, rounds = None, _rounds(function, low, high, epsilon, seed)
+    graph = None
+    rounds = _rounds(function, low, high, epsilon, seed)
     while True:
         points, labels, is_small = next(rounds)
         if graph is not None and is_small(graph(points) != labels):

@@ -34,7 +34,8 @@ def _name(value: Value) -> str:
 def _clip(polygon: np.ndarray, cell: Cell) -> np.ndarray:
     """The corners of the part of a convex polygon that lies in the cell's closure."""
     for weight, bias in zip(cell.weight.numpy(), cell.bias.numpy(), strict=True):
-        heights, kept = polygon @ weight + bias, []
+        heights = polygon @ weight + bias
+        kept = []
         for start, end, a, b in zip(
             polygon, np.roll(polygon, -1, 0), heights, np.roll(heights, -1), strict=True
         ):
@@ -55,10 +56,12 @@ def draw_chambers(
 
     if graph.dimension != 2:
         raise LogifoldError(f"Chambers are drawn in the plane, but the graph is on R^{graph.dimension}.")
-    paths, ax = graph.paths((low, high), limit), _axes(ax)
+    paths = graph.paths((low, high), limit)
+    ax = _axes(ax)
     (left, bottom), (right, top) = (corner.tolist() for corner in as_box(low, high))
     frame = np.array([[left, bottom], [right, bottom], [right, top], [left, top]])
-    polygons, colours = [_clip(frame, p.cell) for p in paths], [_colour(graph, p.value) for p in paths]
+    polygons = [_clip(frame, p.cell) for p in paths]
+    colours = [_colour(graph, p.value) for p in paths]
     ax.add_collection(PolyCollection(polygons, facecolors=colours, edgecolors="white", linewidths=0.5))
     shown = sorted({path.value for path in paths})
     ax.legend(handles=[Patch(color=_colour(graph, v), label=_name(v)) for v in shown], loc="upper right")
@@ -68,7 +71,8 @@ def draw_chambers(
 
 def draw_graph(graph: Graph, ax: "Axes | None" = None, limit: int = 100) -> "Axes":
     """Draw the arrows that some point takes, from the source on the left to the sinks on the right."""
-    paths, ax = graph.paths(limit=limit), _axes(ax)
+    paths = graph.paths(limit=limit)
+    ax = _axes(ax)
     arrows: dict[tuple[Graph, Graph | Value], dict[str, None]] = defaultdict(dict)
     depth: dict[Graph | Value, int] = {}
     for path in paths:

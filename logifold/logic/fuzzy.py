@@ -89,7 +89,10 @@ class FuzzyGraph:
         arrow: Callable[[str], Arrow | None] | None,
         sinks: Sequence["FuzzyGraph"],
     ) -> None:
-        self.space, self.guard, self._arrow, self.dimension = space, guard, arrow, sum(widths(space))
+        self.space = space
+        self.guard = guard
+        self._arrow = arrow
+        self.dimension = sum(widths(space))
         #: In the order in which the arrows first reach them.
         self.sinks: tuple[FuzzyGraph, ...] = tuple(sinks)
 
@@ -163,7 +166,8 @@ class FuzzyGraph:
 
     def _columns(self) -> tuple[dict["FuzzyGraph", slice], int]:
         """Where each sink's corners stand among the outcomes, and how many outcomes there are."""
-        columns, total = {}, 0
+        columns = {}
+        total = 0
         for sink in self.sinks:
             columns[sink] = slice(total, total := total + count_corners(sink.space))
         if total > MAX_VALUES:
@@ -176,12 +180,14 @@ class FuzzyGraph:
         widest = max(sink.dimension for sink in self.sinks)
         value = FuzzyValue(torch.empty(len(states), dtype=torch.long), states.new_zeros(len(states), widest))
         for sink, rows, final in self._arrivals(states):
-            value.sink[rows], value.state[rows, : sink.dimension] = self.sinks.index(sink), final
+            value.sink[rows] = self.sinks.index(sink)
+            value.state[rows, : sink.dimension] = final
         return value
 
     def probabilities(self, states: Any) -> Tensor:
         """The probability of each outcome, (rows, outcomes): the corners of each sink in turn."""
-        states, (columns, total) = as_states(states, self.space), self._columns()
+        states = as_states(states, self.space)
+        columns, total = self._columns()
         result = states.new_zeros(len(states), total)
         for sink, rows, final in self._arrivals(states):
             result[rows, columns[sink]] = corner_probabilities(final, sink.space)
@@ -189,7 +195,8 @@ class FuzzyGraph:
 
     def path_terms(self, states: Any, limit: int = MAX_CHAMBERS) -> Tensor:
         """The terms of the sum over paths (2.14), as probabilities of outcomes: (paths, rows, outcomes)."""
-        states, (columns, total) = as_states(states, self.space), self._columns()
+        states = as_states(states, self.space)
+        columns, total = self._columns()
         terms = []
         pending = [(self, torch.arange(len(states)), states)]
         while pending:
@@ -248,7 +255,8 @@ class FuzzyGraph:
 
     def subset(self) -> "FuzzyGraph":
         """The function's graph as a fuzzy subset (2.15): (x, y) goes to the probability of outcome y."""
-        (columns, total), interval = self._columns(), FuzzyGraph((1,))
+        columns, total = self._columns()
+        interval = FuzzyGraph((1,))
         walls = Affine(torch.ones(total + 1, 1), 0.5 - torch.arange(total + 1))
 
         def select(sink: FuzzyGraph) -> FuzzyGraph:

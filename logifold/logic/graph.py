@@ -94,7 +94,9 @@ class Graph:
             raise LogifoldError(
                 f"Values must be all integers or all tuples of one length: {listing(values)}."
             )
-        self.guard, self.dimension, self._head = guard, guard.dimension, head
+        self.guard = guard
+        self.dimension = guard.dimension
+        self._head = head
         #: The labels of the sinks, in order.
         self.values: tuple[Value, ...] = tuple(sorted(values))
 
@@ -131,7 +133,10 @@ class Graph:
             raise LogifoldError(f"`norm` must be 1, 2 or math.inf, not {norm!r}.")
         point = as_points(as_numbers(point, "A point").reshape(1, -1), self.dimension)
         vertex: Graph | Value = self
-        vertices, patterns, sides, radius = [], [], [], math.inf
+        vertices = []
+        patterns = []
+        sides = []
+        radius = math.inf
         while isinstance(vertex, Graph):
             guard = require_affine(vertex.guard)
             ((pattern, _),) = by_pattern(guard._signs(point))
@@ -163,7 +168,8 @@ class Graph:
 
     def path_terms(self, points: Any, limit: int = MAX_CHAMBERS) -> Tensor:
         """The terms of the sum over paths (2.5), as coefficients of the values: (paths, rows, values)."""
-        points, paths = as_points(points, self.dimension), self.paths(limit=limit)
+        points = as_points(points, self.dimension)
+        paths = self.paths(limit=limit)
         terms = torch.zeros(len(paths), len(points), len(self.values), dtype=torch.float64)
         for term, path in zip(terms, paths, strict=True):
             term[:, self.values.index(path.value)] = path.cell.contains(points)

@@ -47,7 +47,8 @@ class Affine:
     """
 
     def __init__(self, weight: Any, bias: Any = 0.0) -> None:
-        weight, bias = torch.atleast_2d(as_numbers(weight, "A weight")), as_numbers(bias, "A bias")
+        weight = torch.atleast_2d(as_numbers(weight, "A weight"))
+        bias = as_numbers(bias, "A bias")
         if weight.ndim != 2 or not len(weight) or bias.shape not in ((), weight.shape[:1]):
             raise LogifoldError(
                 "An affine map needs a weight shaped (functions, dimension) and a bias shaped (functions,), "
@@ -61,7 +62,9 @@ class Affine:
     def _derived(matrix: Tensor, error: Tensor, recipe: Callable[[np.ndarray], np.ndarray]) -> "Affine":
         """A map that ``matrix`` gives to within ``error``, and ``recipe`` exactly."""
         derived = Affine.__new__(Affine)
-        derived._matrix, derived._error, derived._recipe = matrix, error, recipe
+        derived._matrix = matrix
+        derived._error = error
+        derived._recipe = recipe
         return derived
 
     @property
@@ -91,7 +94,8 @@ class Affine:
         """The signs at ``points / denominator``, without rounding the quotient."""
         points = pad(points, (0, 1), value=denominator)
         values = points @ self._matrix.T
-        signs, doubtful = values >= 0, _in_doubt(values, _rounding(points, self._matrix.T, self._error.T))
+        signs = values >= 0
+        doubtful = _in_doubt(values, _rounding(points, self._matrix.T, self._error.T))
         if doubtful.any():
             signs[doubtful] = torch.from_numpy(self._exact(fractions(points[doubtful].numpy().T)).T >= 0)
         return signs
@@ -189,7 +193,8 @@ class Polynomial:
         values = monomials @ self._coefficients
         bound = _rounding(monomials, self._coefficients, 4 * degree * EPSILON * self._coefficients.abs())
         may_underflow = ((points != 0) & (points.abs() ** degree < TINY)).any(1)
-        signs, doubtful = values >= 0, _in_doubt(values, bound) | may_underflow
+        signs = values >= 0
+        doubtful = _in_doubt(values, bound) | may_underflow
         if doubtful.any():
             exact = (
                 fractions(points[doubtful, None].numpy()) ** self._exponents.numpy().astype(object)

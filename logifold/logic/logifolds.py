@@ -82,7 +82,8 @@ class Logifold:
     """
 
     def __init__(self, charts: Iterable[LocalChart], n_classes: int) -> None:
-        self.charts, self.n_classes = tuple(charts), as_count(n_classes, "`n_classes`")
+        self.charts = tuple(charts)
+        self.n_classes = as_count(n_classes, "`n_classes`")
         if not self.charts or not all(isinstance(chart, LocalChart) for chart in self.charts):
             raise LogifoldError(
                 "A logifold needs at least one chart, each a `LocalChart(model, domain, weight)`."

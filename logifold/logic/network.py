@@ -83,7 +83,8 @@ def _ends(layers: list[Layer]) -> tuple[int, int]:
 def _advance(layers: list[Layer], so_far: Affine | None, dimension: int) -> tuple[Affine, list[Layer]]:
     """Compose the leading linear layers after ``so_far``; ``None`` is the identity."""
     while layers and isinstance(layer := layers[0], Affine):
-        so_far, layers = layer if so_far is None else so_far._then(layer), layers[1:]
+        so_far = layer if so_far is None else so_far._then(layer)
+        layers = layers[1:]
     return Affine(torch.eye(dimension)) if so_far is None else so_far, layers
 
 
@@ -109,7 +110,8 @@ def from_network(net: nn.Module | list[nn.Module]) -> Graph:
     if outputs > MAX_OUTPUTS:
         raise LogifoldError(f"The network has {outputs:,} outputs; the limit is {MAX_OUTPUTS}.")
     if outputs == 1:
-        layers, outputs = [*layers, Affine([[0], [1]])], 2
+        layers = [*layers, Affine([[0], [1]])]
+        outputs = 2
     first, second = torch.triu_indices(outputs, outputs, 1)
     layers.append(Affine(torch.eye(outputs)[first] - torch.eye(outputs)[second]))
 

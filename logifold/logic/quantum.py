@@ -125,8 +125,10 @@ class QuantumClassicalGraph:
 
     def sample(self, state: Any, copies: int, seed: int = 0) -> Tensor:
         """The outcome of one run for each row of the state. Shape (rows,)."""
-        copies, (columns, _) = as_count(copies, "`copies`"), self.limit._columns()
-        random, points = np.random.default_rng(as_count(seed, "`seed`", 0)), born(state, self.space)
+        copies = as_count(copies, "`copies`")
+        columns, _ = self.limit._columns()
+        random = np.random.default_rng(as_count(seed, "`seed`", 0))
+        points = born(state, self.space)
         outcomes = torch.empty(len(points), dtype=torch.long)
         arrivals = self.limit._arrivals(points, lambda at, x: _measure(x, at.space, copies, random), copies)
         for sink, rows, final in arrivals:
@@ -135,7 +137,8 @@ class QuantumClassicalGraph:
 
     def probabilities(self, state: Any, copies: int) -> Tensor:
         """The distribution of the outcome, summed over all results of measuring. Shape (rows, outcomes)."""
-        copies, (columns, total) = as_count(copies, "`copies`"), self.limit._columns()
+        copies = as_count(copies, "`copies`")
+        columns, total = self.limit._columns()
 
         @cache
         def onward(vertex: FuzzyGraph) -> tuple[list[Tensor], Tensor]:
@@ -224,7 +227,8 @@ class QuantumGraph:
 
     def sample(self, state: Any, seed: int = 0) -> Tensor:
         """The outcome of one run for each row of the state. Shape (rows,)."""
-        random, points = np.random.default_rng(as_count(seed, "`seed`", 0)), born(state, self.space)
+        random = np.random.default_rng(as_count(seed, "`seed`", 0))
+        points = born(state, self.space)
         starts = dict(
             zip(self.sinks, np.cumsum([0, *(count_corners(s.space) for s in self.sinks)]), strict=False)
         )

@@ -47,7 +47,8 @@ class SemilinearSet:
     @staticmethod
     def _of(dimension: int, cells: Iterable[Cell]) -> "SemilinearSet":
         union = SemilinearSet.__new__(SemilinearSet)
-        union.dimension, union.cells = dimension, tuple(cells)
+        union.dimension = dimension
+        union.cells = tuple(cells)
         return union
 
     @staticmethod
@@ -88,7 +89,8 @@ class SemilinearSet:
     def __sub__(self, other: "SemilinearSet") -> "SemilinearSet":
         if not isinstance(other, SemilinearSet):
             return NotImplemented
-        dimension, cells = same_dimension(self, other), list(self.cells)
+        dimension = same_dimension(self, other)
+        cells = list(self.cells)
         for hole in other.cells:
             _check_size(len(cells))
             cells = [piece for cell in cells for piece in _without(cell, hole)]
@@ -141,7 +143,8 @@ def from_fibres(sets: Mapping[Value, SemilinearSet], otherwise: Value | None = N
         or not all(isinstance(s, SemilinearSet) for s in sets.values())
     ):
         raise LogifoldError("Give the fibres as a dict from values to semilinear sets.")
-    dimension, values = same_dimension(*sets.values()), [as_value(value) for value in sets]
+    dimension = same_dimension(*sets.values())
+    values = [as_value(value) for value in sets]
     star = (STAR,) * len(values[0]) if isinstance(values[0], tuple) else STAR
     fallback = star if otherwise is None else as_value(otherwise)
     places: dict[tuple[Affine, int], int] = {}

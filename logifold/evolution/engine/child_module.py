@@ -120,7 +120,8 @@ class ChildModule(Chart):
                 group["lr"] = group["initial_lr"] * factor
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.seconds, self.batches = time.monotonic() - self._start, self.batches + 1
+        self.seconds = time.monotonic() - self._start
+        self.batches = self.batches + 1
         if self.limit is not None:
             # All ranks must take the same rate and stop at the same step.
             self.seconds = self.trainer.strategy.broadcast(self.seconds)
@@ -141,7 +142,8 @@ class ChildModule(Chart):
         rows = torch.tensor(planned_rows(each_loader(self.trainer.val_dataloaders)[0]))
         shares = from_every_rank(self.trainer, (rows, torch.cat(self._pass).cpu()))
         rows, answers = map(torch.cat, zip(*shares, strict=True))
-        self.answers, self._pass = answers[first_of_each(rows)], []
+        self.answers = answers[first_of_each(rows)]
+        self._pass = []
         if self.score is None or not self.answers.isfinite().all():
             return
         # Unlike a Chart's own metrics, this leaves out the calibration rows, so a callback may watch it.

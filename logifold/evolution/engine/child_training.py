@@ -107,7 +107,9 @@ class ChildTraining:
 
     def home_rows(self, child: Child) -> Tensor:
         """The positions of the training rows in the child's flat target, which must show every target."""
-        classes, member, validation = self.society.classes, child.member, self.society.validation
+        classes = self.society.classes
+        member = child.member
+        validation = self.society.validation
         assert validation is not None
         targets = resolve_targets(classes, member.targets, self.name)
         require_home_rows(self.name, targets, validation.labels, len(classes))
@@ -135,7 +137,8 @@ class ChildTraining:
         ``judged`` masks the validation rows that may choose. ``adjust`` may change the module, and may
         return the loaders to use in place of the user's.
         """
-        training, rows = self.training, self.home_rows(child) if rows is None else rows
+        training = self.training
+        rows = self.home_rows(child) if rows is None else rows
         premises = self.name, self.key, training.train_loader, training.val_loader, parents
         is_trained = training.on_rank_zero(lambda: check_run(self.society, *premises))
         module = child.module(training, self.recipe)
@@ -158,7 +161,8 @@ class ChildTraining:
             resume = folder / "latest.ckpt" if (folder / "latest.ckpt").exists() else None
             module.fit(trainer, train, None if module.score is None else val, resume)
             epochs = min(self.epochs, module.batches / len(train))
-        best, module.score = module.best, None
+        best = module.best
+        module.score = None
         if not best:
             best = {"logits": self.answers(module, val), "weights": weights_of(child.net)}
         if not best["logits"].isfinite().all():
@@ -212,7 +216,8 @@ class ChildTraining:
             return caught.pop().to(head.weight.dtype)
 
         hook = head.register_forward_pre_hook(lambda _, inputs: caught.append(inputs[0]))
-        module.read, (distinct, repeats) = features, rows.unique(return_inverse=True)
+        module.read = features
+        distinct, repeats = rows.unique(return_inverse=True)
         train = self.answers(module, self.training.loader(distinct))[repeats]
         val = self.answers(module, self.training.val_loader)
         hook.remove()
@@ -226,7 +231,8 @@ class ChildTraining:
         return DataLoader(table, **self.training.batching(len(rows), shuffle=True)), val_loader
 
     def _scorer(self, member: Member, judged: Tensor | None) -> Callable[[Tensor], float]:
-        validation, classes = self.society.validation, self.society.classes
+        validation = self.society.validation
+        classes = self.society.classes
         assert validation is not None
         targets = resolve_targets(classes, member.targets, self.name)
         rows = (~validation.calibration).nonzero().squeeze(1)

@@ -28,7 +28,8 @@ def clean(
         return job.done
     with job.seeded():
         child = engine.Child.of(society, source, training)
-        rows, module = job.home_rows(child), child.module(training)
+        rows = job.home_rows(child)
+        module = child.module(training)
         module.read = engine.Teacher(society, training, None).on(module)
         labels = job.labels[rows]
         believed = engine.believed(job.answers(module, training.loader(rows)), labels)

@@ -75,7 +75,8 @@ def add_views(
     from logifold.society.ranking import ranked
 
     def add() -> list[Member]:
-        everyone, asked = society.members, parent or engine.choose_parent(society, None, training).run
+        everyone = society.members
+        asked = parent or engine.choose_parent(society, None, training).run
         best = ranked(
             society, (everyone[name] for name in society.select([asked])), training.metric or "accuracy"
         )

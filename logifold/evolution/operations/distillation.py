@@ -55,7 +55,8 @@ def distill(
         module.teacher = teacher.on(module)
 
     with job.seeded():
-        child, complete = engine.Child.of(society, source, training), [[name] for name in society.classes]
+        child = engine.Child.of(society, source, training)
+        complete = [[name] for name in society.classes]
         if source.targets != complete:
             child = engine.with_head(child, training, complete, head)[0]
         parents = [

@@ -54,7 +54,8 @@ def bad_rows(evidence: Evidence, accuracy: float) -> Tensor:
 
     from logifold.voting.refined.rule import Refined
 
-    atlas, labels = evidence.atlas, evidence.labels
+    atlas = evidence.atlas
+    labels = evidence.labels
     if not any(map(atlas.is_full, atlas.charts)):
         # There is no refined vote yet, so an input is bad unless some chart covers it.
         covers = [
@@ -79,7 +80,8 @@ def _migrate(
     )
     if job.done:
         return job.done
-    source, n_classes = engine.choose_parent(society, parent, training), len(society.classes)
+    source = engine.choose_parent(society, parent, training)
+    n_classes = len(society.classes)
     evidence = society.evidence([*society.active, source.name]).for_choosing()
     targets = evidence.atlas.charts[source.name]
     owner = owners(targets, n_classes)

@@ -92,7 +92,8 @@ def weak_targets(society: Society, member: Member) -> list[list[ClassName]]:
     evidence = society.evidence([member.name]).for_choosing()
     truth = owners(evidence.atlas.charts[member.name], len(society.classes))[evidence.labels]
     right = (evidence.logits[member.name].argmax(1) == truth)[truth >= 0].double()
-    truth, width = truth[truth >= 0], len(member.targets)
+    truth = truth[truth >= 0]
+    width = len(member.targets)
     recall = (truth.bincount(right, width) / truth.bincount(minlength=width)).nan_to_num(nan=2.0)
     weakest = recall.argsort(stable=True)[: max(2, int((recall < right.mean()).sum()))]
     return [member.targets[output] for output in sorted(weakest.tolist())]
@@ -103,7 +104,9 @@ def _specialist(
 ) -> Member:
     from logifold.voting.targets import name_targets, owners, resolve_targets
 
-    classes, parent, frozen = society.classes, options.pop("parent"), options["frozen"]
+    classes = society.classes
+    parent = options.pop("parent")
+    frozen = options["frozen"]
     named = None if targets is None else name_targets(classes, resolve_targets(classes, targets, operation))
     options |= {"epochs": 10, "recipe": Recipe(lr=0.01)} if frozen else {}
     job = engine.ChildTraining(society, training, operation, parents=[parent], targets=named, **options)
@@ -114,7 +117,8 @@ def _specialist(
     with job.seeded():
         child = engine.Child.of(society, source, training)
         child, path, is_table = engine.with_head(child, training, named, options["head"])
-        job.settings["head"], rows = path, job.home_rows(child)
+        job.settings["head"] = path
+        rows = job.home_rows(child)
         if options["balance"]:
             truth = owners(resolve_targets(classes, named, operation), len(classes))[job.labels]
             rows = _balanced(rows, truth[rows], len(named))
@@ -126,7 +130,8 @@ def _balanced(rows: Tensor, truth: Tensor, n_targets: int) -> Tensor:
     """As many rows in all, shared equally among the targets. A rare target's rows repeat."""
     import torch
 
-    share, parts = -(-len(rows) // n_targets), []
+    share = -(-len(rows) // n_targets)
+    parts = []
     for output in range(n_targets):
         own = rows[truth == output]
         parts.append(own[torch.randperm(len(own))[torch.arange(share) % len(own)]])

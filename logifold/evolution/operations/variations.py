@@ -109,9 +109,11 @@ def scale(
     )
     if job.done:
         return job.done
-    source, job.epochs = engine.choose_parent(society, parent, training), 0
+    source = engine.choose_parent(society, parent, training)
+    job.epochs = 0
     child = engine.Child.of(society, source, training)
-    wanted, path = (child.sample(training) * factor).softmax(1), engine.find_head(child, training, head)[0]
+    wanted = (child.sample(training) * factor).softmax(1)
+    path = engine.find_head(child, training, head)[0]
     for tensor in head_of(child.net, path).parameters():
         tensor.detach().mul_(factor)
     if source.head.merge or not child.sample(training).softmax(1).allclose(wanted, atol=1e-2):

@@ -67,8 +67,11 @@ class _Evolution:
     def __init__(
         self, society: Society, training: Training, name: str, minutes: float | None, epochs: int | None
     ) -> None:
-        self.society, self.training, self.name = society, training, name
-        self._clock, self.timed = time.monotonic(), minutes is not None
+        self.society = society
+        self.training = training
+        self.name = name
+        self._clock = time.monotonic()
+        self.timed = minutes is not None
         self.unit = "seconds" if self.timed else "epochs"
         self.budget: float = (epochs or 0) if minutes is None else 60 * minutes
         self.labels = training.read_labels(society)
@@ -88,7 +91,8 @@ class _Evolution:
 
     def plan(self) -> dict[str, Any] | None:
         """The generation that was interrupted, or a new one."""
-        journal, agree = self.training.on_rank_zero(lambda: self.journal), self.training.on_rank_zero
+        journal = self.training.on_rank_zero(lambda: self.journal)
+        agree = self.training.on_rank_zero
         if journal["plan"] or journal["finished"] == [self.unit, self.budget]:
             return journal["plan"]
         leader = agree(lambda: choose_parent(self.society, None, self.training))
@@ -122,7 +126,8 @@ class _Evolution:
         return Runner(self.society, self.training.build)
 
     def _new_plan(self, leader: Member, pace: float) -> dict[str, Any] | None:
-        journal, evidence = self.journal, self.society.evidence().sound().for_choosing()
+        journal = self.journal
+        evidence = self.society.evidence().sound().for_choosing()
         passes = (self.budget - journal[self.unit]) / pace
         answering = _ANSWERING * len(self.training.val_loader.dataset) / len(self.labels)
         answering *= 2 if leader.body.network.get("mirror") else 1
@@ -157,7 +162,8 @@ class _Evolution:
 
     def carry_out(self, plan: dict[str, Any]) -> list[Member]:
         """The plan's child or views. There is none if its training diverged."""
-        move, members = Move(**plan["move"]), self.society.members
+        move = Move(**plan["move"])
+        members = self.society.members
         if plan["child"] in members or move.parent not in members:
             return [members[plan["child"]]] if plan["child"] in members else []
         recipe = self.training.recipe_over(inherited_recipe(members[move.parent]))
@@ -176,10 +182,13 @@ class _Evolution:
 
     def conclude(self, plan: dict[str, Any], children: list[Member], say: Callable[[str], object]) -> None:
         """Keep or deactivate the child, prune, and close the generation. Doing it twice changes nothing."""
-        journal, move, members = self.journal, Move(**plan["move"]), self.society.members
+        journal = self.journal
+        move = Move(**plan["move"])
+        members = self.society.members
         record: dict[str, Any] = {key: plan[key] for key in ("number", "child", "move")}
         record |= {"kept": False, "gain": 0.0, "accuracy": None, "pruned": []}
-        seconds, epochs = 0.0, float(move.epochs or move.passes)
+        seconds = 0.0
+        epochs = float(move.epochs or move.passes)
         if not children:
             outcome = "It gave no usable child."
         else:
@@ -207,7 +216,8 @@ class _Evolution:
     def _judge(self, record: dict[str, Any], among: list[str], children: list[str]) -> str:
         evidence = self.society.evidence([*among, *children]).for_choosing()
         if not has_cover(evidence, among):
-            record["kept"], outcome = True, "It is kept, since it knows classes that no other chart does."
+            record["kept"] = True
+            outcome = "It is kept, since it knows classes that no other chart does."
         else:
             # Other folds in each generation, so that no one split is fitted.
             before, after = (

@@ -69,7 +69,8 @@ class Situation:
     @property
     def validation_error(self) -> float:
         """The leader's, on the rows in its flat target."""
-        atlas, name = self.evidence.atlas, self.leader.name
+        atlas = self.evidence.atlas
+        name = self.leader.name
         truth = owners(atlas.charts[name], len(atlas.classes))[self.evidence.labels]
         return float((self.evidence.logits[name].argmax(1) != truth)[truth >= 0].double().mean())
 

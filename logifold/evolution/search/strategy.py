@@ -13,15 +13,19 @@ from logifold.evolution.search.situation import Situation
 from logifold.models.views import plan_views
 
 #: The share of the remaining budget that a move takes on its first try, and once it has proved the best.
-TRIAL_SHARE, LONG_SHARE = 0.3, 0.92
+TRIAL_SHARE = 0.3
+LONG_SHARE = 0.92
 #: The range of a training's epochs, and the fewest by which a move can be judged against its rival.
-SHORTEST, LONGEST, SHORTEST_TRIAL = 3, 30, 8
+SHORTEST = 3
+LONGEST = 30
+SHORTEST_TRIAL = 8
 #: Time for more epochs than this is better spent on a wider network, whose cost is taken as quadratic.
 EPOCHS_BEFORE_WIDENING = 10
 LEAST_WIDENING = 1.2
 MOST_WIDENING = 2.0
 #: Specialists start from a trained chart, at this share of its learning rates.
-GENTLE, GENTLE_EPOCHS = 0.2, 3
+GENTLE = 0.2
+GENTLE_EPOCHS = 3
 #: Time is set aside for the views of the last leader, up to this share of what is left.
 VIEWS_SHARE = 0.25
 #: A move is given up after failing this many times in a row.

@@ -154,7 +154,8 @@ def too_many(what: str, limit: int) -> LogifoldError:
 
 def split(cell: Cell, guard: Guard, limit: int) -> Iterator[tuple[str, Cell]]:
     """Each sign pattern that occurs in a non-empty cell, with its part of the cell."""
-    guard, limit = require_affine(guard), as_count(limit, "`limit`")
+    guard = require_affine(guard)
+    limit = as_count(limit, "`limit`")
     # Hyperplanes in general position make the most patterns, even counting those without interior.
     if sum(comb(len(guard), k) for k in range(min(len(guard), guard.dimension, 64) + 1)) > limit:
         raise too_many(f"The chambers of {len(guard)} hyperplanes in R^{guard.dimension} can number", limit)

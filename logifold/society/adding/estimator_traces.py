@@ -39,7 +39,8 @@ def was_fitted_on(estimator: Any, inputs: Any) -> bool:
         first = getattr(estimator, "estimators_", [estimator])[0]
         tree = first[0] if isinstance(first, np.ndarray) else first
         leaves = tree.tree_.children_left < 0
-        own, n_rows = tree.tree_.n_node_samples[leaves], tree.tree_.weighted_n_node_samples[0]
+        own = tree.tree_.n_node_samples[leaves]
+        n_rows = tree.tree_.weighted_n_node_samples[0]
         sizes = np.bincount(tree.apply(inputs), minlength=len(leaves))[leaves]
         # A forest's tree drew only some of the rows, and fresh rows would leave some of its leaves short.
         filled = len(own) >= 30 and sizes.sum() <= 1.5 * n_rows and (sizes >= own).all()

@@ -36,7 +36,8 @@ def estimator_labels(estimator: Any, who: str) -> list[Any]:
 
 def estimator_targets(labels: list[Any], society: Membership, val: Any, who: str) -> list[ClassName]:
     """The classes that an estimator's ``labels`` stand for, read as the validation labels are."""
-    classes, reader = society.classes, society.label_reader(val)
+    classes = society.classes
+    reader = society.label_reader(val)
     if len(labels) == len(classes):
         # Only the classes as they are now give it one output for each.
         reader = label_reader(classes, val)

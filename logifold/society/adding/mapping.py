@@ -54,8 +54,10 @@ class _Labels:
     """Finds a model's outputs by their names, positions, or spans of positions such as ``151-268``."""
 
     def __init__(self, who: str, width: int, names: LabelNames) -> None:
-        self.who, self.width = who, width
-        full, synonyms = defaultdict(set), defaultdict(set)
+        self.who = who
+        self.width = width
+        full = defaultdict(set)
+        synonyms = defaultdict(set)
         for position, (name, *others) in enumerate(names):
             full[str(name)].add(position)
             for other in others:

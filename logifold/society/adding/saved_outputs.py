@@ -27,7 +27,8 @@ def saved_answers(
     ``reading`` holds the keywords of `File` for ``outputs`` and of `read_labels` for ``labels``.
     """
     who = f"Chart {member.name!r}"
-    who, label_ids = f"{who} ({outputs})" if isinstance(outputs, str | PathLike) else who, None
+    who = f"{who} ({outputs})" if isinstance(outputs, str | PathLike) else who
+    label_ids = None
     values, ids = saved_outputs(society, member, outputs, mapped, reading.get("outputs"))
     values = values.cpu()
     if isinstance(labels, str | PathLike):
@@ -38,11 +39,13 @@ def saved_answers(
     known = None if society.validation is None else society.validation.sample_ids
     own, theirs = ids or index_ids(outputs), label_ids or index_ids(labels)
     if own and theirs and not (ids and label_ids) and set(own) == set(theirs):
-        values, ids = values[order_by_id(own, theirs, who, "the labels")], ids and theirs
+        values = values[order_by_id(own, theirs, who, "the labels")]
+        ids = ids and theirs
     elif ids is None and own and set(own) == set(known or ()):
         ids = own
     if ids is not None and label_ids is not None:
-        values, ids = values[order_by_id(ids, label_ids, who, f"the labels ({labels})")], label_ids
+        values = values[order_by_id(ids, label_ids, who, f"the labels ({labels})")]
+        ids = label_ids
     if values.ndim and len(values) != len(truth):
         raise LogifoldError(
             f"{who} has {len(values):,} rows of outputs for {len(truth):,} labels. "
@@ -55,7 +58,9 @@ def saved_answers(
         settled = (
             label_ids is None and society.validation is not None and truth.equal(society.validation.labels)
         )
-        values, truth, ids = values[order], truth if settled else truth[order], known
+        values = values[order]
+        truth = truth if settled else truth[order]
+        ids = known
     return values, truth, ids
 
 
@@ -79,7 +84,8 @@ def saved_outputs(
 
     Outputs that are ``mapped``, or that the member merges, are taken as they stand.
     """
-    who, reading = f"Chart {member.name!r}", reading or {}
+    who = f"Chart {member.name!r}"
+    reading = reading or {}
     if isinstance(outputs, str | PathLike):
         file = File(Path(outputs).expanduser(), who, **reading)
         file.require()
@@ -115,12 +121,16 @@ def new_logits(society: Membership, names: Iterable[str], outputs: Mapping[str, 
     members = society.members
     logits = {}
     #: The first table that has ids or an index: its chart, those, and whether they are ids.
-    first_name, first_ids, first_has_ids = "", list[str](), False
+    first_name = ""
+    first_ids = list[str]()
+    first_has_ids = False
     for name in names:
         values, ids = saved_outputs(society, members[name], outputs[name])
         row_names = ids or index_ids(outputs[name])
         if row_names and not first_ids:
-            first_name, first_ids, first_has_ids = name, row_names, ids is not None
+            first_name = name
+            first_ids = row_names
+            first_has_ids = ids is not None
         if row_names and row_names != first_ids:
             # An index may be left over from a split, so it counts only where it names the very same rows.
             both_have_ids = ids is not None and first_has_ids

@@ -60,7 +60,8 @@ class FreshRows:
             column, ids = saved_labels(society, val)
             labels = society.label_reader().fresh(column)
         else:
-            labels, ids = society.label_reader().fresh(as_column(val)), None
+            labels = society.label_reader().fresh(as_column(val))
+            ids = None
         logits = {}
         for name, given in outputs.items():
             values, own = saved_outputs(society, members[name], given)
@@ -87,7 +88,8 @@ class FreshRows:
 
     def rows_in(self, key: str) -> Tensor:
         """Each row's (rows,) position in one of the society's validation sets, or -1."""
-        store, n_rows = self.change.store, len(self.labels)
+        store = self.change.store
+        n_rows = len(self.labels)
         known = store.validation_at(key)
         found = recognising.by_ids(self.ids, known.sample_ids)
         members = [member for member in self.change.members.values() if key in member.outputs]

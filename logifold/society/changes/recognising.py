@@ -35,7 +35,9 @@ def by_outputs(fresh: Sequence[Tensor], known: Sequence[Tensor]) -> Tensor:
     both = torch.cat([_points(fresh), _points(known)])
     points, place = np.unique((both / both.std(0).clamp(min=1e-9)).numpy(), axis=0, return_inverse=True)
     distance, nearest = KDTree(points).query(points, k=[2], p=np.inf)
-    own, found, most = np.arange(len(points)), torch.full((n_fresh,), -1), 0
+    own = np.arange(len(points))
+    found = torch.full((n_fresh,), -1)
+    most = 0
     for rounding in _ROUNDINGS:
         linked = np.where(distance[:, 0] <= rounding, np.minimum(own, nearest[:, 0]), own)
         keys = torch.from_numpy(linked[place.reshape(-1)])
@@ -43,7 +45,8 @@ def by_outputs(fresh: Sequence[Tensor], known: Sequence[Tensor]) -> Tensor:
         # A wider tolerance also links rows by chance, so it must find far more.
         if shared > max(2 * most, TOLERATED * min(n_fresh, len(known[0]))):
             rows = torch.full((len(points),), -1).scatter_(0, keys[n_fresh:], torch.arange(len(known[0])))
-            found, most = rows[keys[:n_fresh]], shared
+            found = rows[keys[:n_fresh]]
+            most = shared
     return found
 
 

@@ -109,7 +109,9 @@ def _validation(
     change: Change, fresh: FreshRows, earlier: Mapping[str, Tensor], given: Tensor | None
 ) -> Validation:
     """The fresh rows as a set. ``earlier`` gives their (rows,) positions in the sets that have some."""
-    classes, header, labels = change.society.classes, change.header, fresh.labels
+    classes = change.society.classes
+    header = change.header
+    labels = fresh.labels
     charts = (
         (fresh.logits[name], resolve_targets(classes, member.targets, name))
         for name, member in change.members.items()
@@ -117,9 +119,11 @@ def _validation(
     units = find_originals(charts, labels, len(classes)) if given is None else given
     seed = header["seed"] + 1000 * (header.get("revalidations", 0) + 1)
     marks = mark_groups(units, header["calibration"], seed)
-    folds, groups = torch.full_like(labels, -1), torch.arange(len(labels))
+    folds = torch.full_like(labels, -1)
+    groups = torch.arange(len(labels))
     for key, rows in earlier.items():
-        known, is_own = change.store.validation_at(key), rows >= 0
+        known = change.store.validation_at(key)
+        is_own = rows >= 0
         marks[is_own] = known.calibration[rows[is_own]]
         if known.folds is not None:
             folds[is_own] = known.folds[rows[is_own]]
@@ -128,7 +132,8 @@ def _validation(
     groups = groups.unique(return_inverse=True)[1]
     if given is not None:
         # The one row of a group that the promise tests must have chosen nothing, so its mark is the group's.
-        groups, marks = given, marks[representatives(given)]
+        groups = given
+        marks = marks[representatives(given)]
     has_groups = given is not None or len(groups.unique()) < len(groups)
     return Validation(
         labels, marks, fresh.ids, groups if has_groups else None, folds if folds.max() >= 0 else None

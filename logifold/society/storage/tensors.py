@@ -56,7 +56,8 @@ class TensorStore:
     def put(self, files: Transaction, tensors: Mapping[str, Tensor], share: bool = False) -> References:
         """Stage one pack of the tensors. With ``share``, those that are stored already are left out of it."""
         digests = {key: tensor_digest(tensor) for key, tensor in tensors.items()}
-        references, new = {}, {}
+        references = {}
+        new = {}
         for key, tensor in tensors.items():
             reference = self.seen.get(digests[key]) if share and tensor.nbytes >= SHARED_FROM_BYTES else None
             if reference is not None and self.intact([reference]):
@@ -73,7 +74,8 @@ class TensorStore:
         """Read tensors, opening each pack once."""
         found: dict[str, Tensor] = {}
         for pack, wanted in by_pack(references.values()).items():
-            path, sound = self._path(pack), self._known_sound(pack)
+            path = self._path(pack)
+            sound = self._known_sound(pack)
             try:
                 found |= self._read(pack, wanted)
                 if any(tensor_digest(found[key]) != key for key in wanted - sound):

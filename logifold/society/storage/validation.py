@@ -55,17 +55,17 @@ class Validation:
 
     def followed_by(self, other: "Validation") -> "Validation":
         """These rows and then some others, which are in no fold and in no group of these."""
-        parts, groups, folds = (self, other), None, None
+        parts = (self, other)
+        groups = None
+        folds = None
         if self.groups is not None or other.groups is not None:
             own = [torch.arange(len(part.labels)) if part.groups is None else part.groups for part in parts]
             groups = torch.cat([own[0], own[1] + own[0].max() + 1])
         if self.folds is not None:
             folds = torch.cat([self.folds, self.folds.new_full(other.labels.shape, -1)])
         ids = [*self.sample_ids, *other.sample_ids] if self.sample_ids and other.sample_ids else None
-        labels, marks = (
-            torch.cat([self.labels, other.labels]),
-            torch.cat([self.calibration, other.calibration]),
-        )
+        labels = torch.cat([self.labels, other.labels])
+        marks = torch.cat([self.calibration, other.calibration])
         return Validation(labels, marks, ids, groups, folds)
 
     def rows(self, mask: Tensor) -> "Validation":
