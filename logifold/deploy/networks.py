@@ -100,7 +100,7 @@ class MemberGraphs:
         takes all their outputs, end to end, and gives the logits. Without one, the only output is the logits.
         """
         example = {
-            key: torch.zeros(EXAMPLE_ROWS, *tensor.shape[1:], dtype=tensor.dtype)
+            key: tensor[torch.arange(EXAMPLE_ROWS) % len(tensor)].detach().cpu().contiguous()
             for key, tensor in self.inputs.sample.items()
         }
         tokens = _token_inputs(example)

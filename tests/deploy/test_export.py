@@ -87,8 +87,8 @@ class Branching(nn.Module):
 def test_what_cannot_be_exported_is_named_and_nothing_is_written(society, tmp_path):
     own, out = Society(tmp_path / "society", CLASSES), tmp_path / "out"
     own.add("branching", Branching(), val=[(INPUTS, LABELS)])
-    with pytest.raises(LogifoldError, match="logifold compress"):
-        export(own, INPUTS, out)
+    with pytest.raises(LogifoldError, match="no committee 'fast'"):
+        export(own, INPUTS, out, "fast")
     compress(own, costs={"branching": 1}, loss=0.1)
     with pytest.raises(LogifoldError, match="'branching' cannot be exported"):
         export(own, INPUTS, out, build={"branching": Branching})
@@ -122,7 +122,7 @@ def test_the_commands_from_compress_to_export(tmp_path, capsys, monkeypatch):
     assert main(["evaluate", "society", "data=signs.npz", "committee=quick", "trainer.precision=32"]) == 0
     with (tmp_path / "results" / "predictions.csv").open() as file:
         assert [row["prediction"] for row in csv.DictReader(file)] == vote.names
-    assert main(["export", "society", "shape=[1,4,6]"]) == 2
+    assert main(["export", "society", "shape=[1,4,6]", "committee=fast"]) == 2
     assert "It has 'quick'" in capsys.readouterr().err
     assert main(["export", "society", "shape=[1,4,6]", "committee=quick"]) == 0
     assert_same(Committee("exported")(pixels / 255), vote)
