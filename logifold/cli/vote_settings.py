@@ -11,6 +11,8 @@ from logifold.setting import setting
 if TYPE_CHECKING:
     from logifold.voting.rule import Rule
 
+CONFIDENCE = 0.95
+
 
 @dataclass
 class RuleSettings:
@@ -18,6 +20,9 @@ class RuleSettings:
 
     rule: str = setting("glued", "glued or refined.")
     accuracy: float | None = setting(None, "The accuracy wanted among the accepted rows, such as 0.99.")
+    confidence: float | None = setting(
+        CONFIDENCE, "How sure the promise of that accuracy must be. With null, a threshold is only estimated."
+    )
     metric: str | None = setting(
         None,
         "The goal: accuracy, balanced_accuracy, macro_f1, roc_auc, average_precision or log_loss.",
@@ -55,7 +60,8 @@ class RuleSettings:
                 ("prior", "adapt"),
             ):
                 given[key] = _read_numbers(given[key], key)
-        return {key: value for key, value in given.items() if value is not None and value is not False}
+        goal = {key: value for key, value in given.items() if value is not None and value is not False}
+        return goal if self.confidence == CONFIDENCE else goal | {"confidence": self.confidence}
 
     def make_rule(self) -> "Rule":
         """The rule, not yet fitted."""

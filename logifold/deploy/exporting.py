@@ -87,6 +87,7 @@ def export(
             "classes": society.classes,
             "device": str(device),
             "promise": fitted.summary().get("promise"),
+            "estimated_threshold": fitted.summary().get("estimated_threshold"),
         }
         contents = dict(graphs.files)
         contents["runner.py"] = _runner()

@@ -228,18 +228,19 @@ class Outcome:
     def promise(self) -> dict[str, Any] | None:
         """The rule's promise, if it has one, and whether these labels have ``disproved`` it.
 
-        It is judged on the rows that pass its threshold, whether or not a shift has withheld them.
+        It is judged on the rows in scope that pass its threshold, whether or not a shift has withheld them.
         """
         promise = self.methods.rule.summary().get("promise")
         if not promise:
             return None
         vote = self.observed.vote
-        scopes = {"": vote.accepted}
         if self.labels is None or not promise.get("certified"):
             return {**promise, "disproved": False}
+        covered = vote.accepted & self.methods.rule.atlas.is_in_scope(self.labels)
+        scopes = {"": covered}
         if promise.get("classes"):
-            answered = vote.prediction[vote.accepted].unique().tolist()
-            scopes = {f" of {vote.classes[c]!r}": vote.accepted & (vote.prediction == c) for c in answered}
+            answered = vote.prediction[covered].unique().tolist()
+            scopes = {f" of {vote.classes[c]!r}": covered & (vote.prediction == c) for c in answered}
         for scope, rows in scopes.items():
             right = self.is_right(vote.prediction)[rows]
             if disproves(right, promise["accuracy"], len(scopes)):
@@ -254,6 +255,10 @@ class Outcome:
                 )
                 return {**promise, "disproved": True, "message": message}
         return {**promise, "disproved": False}
+
+    def estimated_threshold(self) -> dict[str, Any] | None:
+        """What the rule has in place of a promise, if it was given no confidence."""
+        return self.methods.rule.summary().get("estimated_threshold")
 
     def alarms(self) -> list[str]:
         """A sentence for each reason not to take the figures, or the promise, at their word."""

@@ -44,7 +44,9 @@ def print_evaluation(evaluation: Evaluation, console: Console) -> None:
         console.print(mix_words(evaluation.vote.prior or {}))
     if promise := evaluation.promise():
         console.print(promise["message"], style="bold red" if promise["disproved"] else None)
-    if methods.rule.accuracy is not None or methods.rule.goal.strangers:
+    if threshold := evaluation.estimated_threshold():
+        console.print(threshold["message"])
+    if methods.rule.accuracy is not None or not evaluation.vote.accepted.all() or methods.rule.goal.strangers:
         console.print(f"Accepted: {percent(evaluation.scalars()['coverage'])} of the rows.")
 
 

@@ -65,7 +65,7 @@ class Membership:
         return unpack or partial(split_batch, layouts=list(layouts.values()))
 
     @property
-    def calibration_settings(self) -> tuple[float, int]:
+    def calibration_settings(self) -> tuple[float | None, int]:
         """The share of the validation rows that choose nothing, and the seed that draws them."""
         return self._store.header["calibration"], self._store.header["seed"]
 
@@ -150,7 +150,9 @@ class Membership:
         rows = validation.labels, validation.calibration
         folded = validation.folds is not None
         runs = {name: members[name].label or name for name in charts}
-        return Evidence(Atlas(classes, charts), logits, *rows, trained, validation.groups, folded, runs=runs)
+        atlas = Atlas(classes, charts)
+        share = self.calibration_settings[0]
+        return Evidence(atlas, logits, *rows, trained, validation.groups, folded, runs=runs, share=share)
 
     def select(self, committee: Committee = None) -> list[str]:
         """The members that a committee stands for. In a list, a run's name stands for all its members."""

@@ -28,7 +28,7 @@ from logifold.society.ranking import ranked
 from logifold.society.run import Bystander, Run
 from logifold.society.run_options import RunOptions
 from logifold.society.summary import summary_html
-from logifold.voting.evidence import CALIBRATION_SHARE, mark_calibration
+from logifold.voting.evidence import mark_calibration
 from logifold.voting.monitor import Monitor
 from logifold.voting.rule import Rule, check_accuracy
 from logifold.voting.rules import DEFAULT_RULE, make_rule
@@ -44,7 +44,8 @@ class Society(Membership):
     Args:
         path: Its folder.
         classes: The class names, all strings or all integers. They may be left out when opening.
-        calibration: The share of validation rows that choose nothing, fixed at creation.
+        calibration: The share of validation rows that choose nothing, fixed at creation. By default it is
+            half, and up to three quarters of a set of about 1,000 rows.
         seed: Draws those rows.
     """
 
@@ -53,7 +54,7 @@ class Society(Membership):
         path: str | PathLike[str],
         classes: Iterable[ClassName] | None = None,
         *,
-        calibration: float = CALIBRATION_SHARE,
+        calibration: float | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__(local_path(path, "A society").absolute())

@@ -14,13 +14,14 @@ from logifold.errors import listing
 from logifold.voting.certificate import Promise, certify, certify_classes, check_level
 from logifold.voting.decider import Decider, Opinion, conformal_cutoff
 from logifold.voting.decision import Decision
-from logifold.voting.evidence import Evidence
+from logifold.voting.evidence import Evidence, rows_for_marks
 from logifold.voting.goal import Goal
 from logifold.voting.metrics import Metric
 from logifold.voting.operating_point import OperatingPoint, find_operating_point
 from logifold.voting.outputs import Logits
 from logifold.voting.row_checks import scarce_classes
 from logifold.voting.rule import Rule
+from logifold.voting.targets import UNCLASSIFIED
 from logifold.voting.tuning import fit_decision
 from logifold.voting.vote import Vote
 
@@ -50,7 +51,7 @@ class CertifiedRule(Rule):
 
     def __init__(
         self,
-        confidence: float = 0.95,
+        confidence: float | None = 0.95,
         coverage: float = 0.95,
         *,
         metric: Metric | None = None,
@@ -61,15 +62,15 @@ class CertifiedRule(Rule):
         on_shift: str | None = None,
     ) -> None:
         super().__init__()
-        self.confidence = check_level(confidence, "confidence")
+        self.confidence = None if confidence is None else check_level(confidence, "confidence")
         self.coverage = check_level(coverage, "coverage")
         self.goal = Goal.checked(metric, costs, prior, per_class, strangers, on_shift)
         self.operating_point = None
 
     @property
     def promise(self) -> Promise | None:
-        """What was certified, if the rule was fitted for an accuracy."""
-        return self.decider.promise if hasattr(self, "decider") else None
+        """What was certified, if the rule was fitted for an accuracy and with a confidence."""
+        return self.decider.promise if hasattr(self, "decider") and self.confidence else None
 
     @property
     def decision(self) -> Decision | None:
@@ -134,11 +135,22 @@ class CertifiedRule(Rule):
             promise = Promise(self.accuracy, self.confidence, None, int(tested.sum()), 0.0, withheld=obstacle)
             return replace(decider, promise=promise, cutoffs=[0.0, 0.0])
         # The rows say nothing of how often such an answer is right where its class does occur.
-        scarce = scarce_classes(labels, len(self.atlas.classes)).nonzero()[:, 0].tolist()
+        is_scarce = scarce_classes(labels, len(self.atlas.classes)).tolist()
+        scarce = [position for position in self.atlas.in_scope if is_scarce[position]]
         decider = replace(decider, scarce=scarce)
-        promise = self._promise(decider(opinion).to("cpu"), labels, tested, ~calibration)
-        decider = replace(decider, promise=replace(promise, caveat=_caveat(evidence, scarce)))
-        accepted = decider(opinion).accepted.cpu()
+        # How many examples of out-of-scope inputs were given says nothing of how many will come.
+        in_scope = self.atlas.is_in_scope(labels)
+        promise = self._promise(
+            decider(opinion).to("cpu"), labels, tested & in_scope, ~calibration & in_scope
+        )
+        promise = promise.among(int((tested & in_scope).sum()))
+        accepted = replace(decider, promise=promise)(opinion).accepted.cpu()
+        promise = replace(
+            promise,
+            caveat=_caveat(evidence, scarce, accepted[tested & ~in_scope]),
+            validation_rows_needed=_validation_rows_needed(promise, evidence),
+        )
+        decider = replace(decider, promise=promise)
         # The rejected rows get a cutoff to themselves: one shared with the easy rows would fail them.
         cutoffs = [conformal_cutoff(truth[tested & part], self.coverage) for part in (~accepted, accepted)]
         return replace(decider, cutoffs=cutoffs)
@@ -182,8 +194,9 @@ class CertifiedRule(Rule):
         plain = json.loads(bytes(self.certificate.tolist()))
         self.decider = Decider.from_plain(self.atlas, plain["decider"])
         self.operating_point = plain["operating_point"] and OperatingPoint(**plain["operating_point"])
-        if self.promise is not None and not self.promise.certified:
-            warnings.warn(self.promise.message, stacklevel=4)
+        promise = self.decider.promise
+        if promise is not None and promise.threshold is None:
+            warnings.warn(promise.message, stacklevel=4)
         if self.goal.strangers and self.decider.strangest is None:
             warnings.warn(
                 f"No stranger is turned away: a rate of {self.goal.strangers:g} takes "
@@ -205,8 +218,9 @@ class CertifiedRule(Rule):
 
     def summary(self) -> dict[str, Any]:
         summary = {}
-        if self.promise:
-            summary["promise"] = {**self.promise.summary(), "set_coverage": self.coverage}
+        if hasattr(self, "decider") and self.decider.promise:
+            key = "promise" if self.promise else "estimated_threshold"
+            summary[key] = {**self.decider.promise.summary(), "set_coverage": self.coverage}
         if self.operating_point:
             summary["operating_point"] = self.operating_point.summary(self.atlas.classes)
         return summary
@@ -218,8 +232,21 @@ def _strangest(strangeness: Tensor, rate: float) -> float | None:
     return float(strangeness.topk(n_beyond).values[-1]) if n_beyond else None
 
 
-def _caveat(evidence: Evidence, scarce: list[int]) -> str:
-    """What else a promise on these rows rests on."""
+def _validation_rows_needed(promise: Promise, evidence: Evidence) -> int | None:
+    """The size, to two digits, of a validation set like this one with the rows that a refusal asks for."""
+    if promise.rows_needed is None or evidence.share == 0:
+        return None
+    # Rows are marked by the group, and not every marked one is tested.
+    independent = evidence.independent()
+    marked = int((independent & evidence.calibration).sum())
+    marks = promise.rows_needed * (marked / promise.calibration_rows if promise.calibration_rows else 1)
+    rows = rows_for_marks(marks, evidence.share) * len(independent) / int(independent.sum())
+    step = 10 ** max(int(math.log10(rows)) - 1, 0)
+    return math.ceil(rows / step) * step
+
+
+def _caveat(evidence: Evidence, scarce: list[int], let_in: Tensor) -> str:
+    """What else a promise rests on. ``let_in`` is the (rows,) mask of the accepted out-of-scope rows."""
     caveat = ""
     if evidence.groups is not None:
         caveat += _BY_GROUP
@@ -228,4 +255,9 @@ def _caveat(evidence: Evidence, scarce: list[int]) -> str:
     if scarce:
         names = listing([evidence.atlas.classes[position] for position in scarce], 8)
         caveat += f" The answers {names} are never accepted, as those classes have too few rows."
+    if evidence.atlas.unclassified is not None:
+        caveat += (
+            f" That is of the inputs in scope. Of the {len(let_in):,} calibration rows that are "
+            f"{UNCLASSIFIED!r}, {int(let_in.sum()):,} are accepted under another class."
+        )
     return caveat

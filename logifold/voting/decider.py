@@ -32,7 +32,7 @@ class Decider:
         atlas: The classes, and the thick targets that may be named in place of one.
         decision: How answers are chosen, unless they are the likeliest classes.
         promise: Which confidences are accepted, unless all are.
-        scarce: The positions of the classes that are never accepted.
+        scarce: The positions of the classes that are never accepted. Nor is ``unclassified``.
         strangest: Rows at least this strange are not accepted.
         cutoffs: The probability that puts a class in the set of a rejected row, and of an accepted one.
         class_cutoffs: In place of those, one for each class.
@@ -48,6 +48,8 @@ class Decider:
 
     def __post_init__(self) -> None:
         self._thick = thick_targets(self.atlas) if self.cutoffs or self.class_cutoffs else None
+        unclassified = self.atlas.unclassified
+        self._never = [*self.scarce] if unclassified is None else [*self.scarce, unclassified]
         shares = None if self.decision is None else self.decision.prior
         self._prior = None if shares is None else dict(zip(self.atlas.classes, shares.tolist(), strict=True))
 
@@ -106,8 +108,8 @@ class Decider:
             accepted = torch.ones_like(prediction, dtype=torch.bool)
         else:
             accepted = self.promise.accepts(confidence, prediction)
-        if self.scarce:
-            accepted = accepted & (prediction[:, None] != prediction.new_tensor(self.scarce)).all(1)
+        if self._never:
+            accepted = accepted & (prediction[:, None] != prediction.new_tensor(self._never)).all(1)
         if self.strangest is not None and strangeness is not None:
             accepted = accepted & (strangeness < self.strangest)
         return accepted

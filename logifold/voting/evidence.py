@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,9 @@ from logifold.voting.copies import find_originals, first_alike
 from logifold.voting.outputs import LazyLogits, Logits, take_rows
 from logifold.voting.targets import Atlas, Targets, flat_target, owners
 
-CALIBRATION_SHARE = 0.5
+#: By default, how many of so many validation rows are calibration rows. It is linear between these, and half
+#: beyond them. The vote fits about as well on 250 rows as on 500, while a promise needs every row it can get.
+DEFAULT_MARKS = {0: 0, 500: 250, 1000: 750, 4000: 2000}
 
 
 def own_order(n_rows: int, seed: int = 0) -> Tensor:
@@ -21,17 +24,35 @@ def own_order(n_rows: int, seed: int = 0) -> Tensor:
     return torch.randperm(n_rows, generator=torch.Generator().manual_seed(salted))
 
 
-def mark_calibration(n_rows: int, share: float = CALIBRATION_SHARE, seed: int = 0) -> Tensor:
+def count_marks(n_rows: int, share: float | None = None) -> int:
+    """How many of so many validation rows are calibration rows.
+
+    >>> [count_marks(n_rows) for n_rows in (400, 1000, 2500, 9000)], count_marks(1000, 0.5)
+    ([200, 750, 1375, 4500], 500)
+    """
+    if share is None:
+        return int(np.interp(n_rows, list(DEFAULT_MARKS), list(DEFAULT_MARKS.values()), right=n_rows / 2))
+    if not 0 <= share < 1:
+        raise LogifoldError(f"The calibration share must be at least 0 and below 1, not {share}.")
+    return int(share * n_rows)
+
+
+def rows_for_marks(n_marks: float, share: float | None = None) -> float:
+    """The inverse of `count_marks`, for a share above 0."""
+    if share is None:
+        return float(np.interp(n_marks, list(DEFAULT_MARKS.values()), list(DEFAULT_MARKS), right=2 * n_marks))
+    return n_marks / share
+
+
+def mark_calibration(n_rows: int, share: float | None = None, seed: int = 0) -> Tensor:
     """Draw the rows that choose nothing, as a (rows,) mask.
 
     The draw ignores the labels, so the marked rows are as independent as the validation set itself.
     """
-    if not 0 <= share < 1:
-        raise LogifoldError(f"The calibration share must be at least 0 and below 1, not {share}.")
-    return own_order(n_rows, seed) < int(share * n_rows)
+    return own_order(n_rows, seed) < count_marks(n_rows, share)
 
 
-def mark_groups(groups: Tensor, share: float = CALIBRATION_SHARE, seed: int = 0) -> Tensor:
+def mark_groups(groups: Tensor, share: float | None = None, seed: int = 0) -> Tensor:
     """`mark_calibration` by whole groups, for their (rows,) numbers from 0."""
     return mark_calibration(int(groups.max()) + 1, share, seed)[groups]
 
@@ -65,6 +86,7 @@ class Evidence:
         out_of_fold: Whether each row was answered by one fold's model, and new rows are answered by others.
         weights: (rows,) on the CPU, how much each row counts in the glued vote's fit. They are positive.
         runs: Per chart, the training run that it came from. One that is not listed is a run of its own.
+        share: That of the rows which were drawn for calibration, unless it is the default for their number.
     """
 
     atlas: Atlas
@@ -76,6 +98,7 @@ class Evidence:
     out_of_fold: bool = False
     weights: Tensor | None = None
     runs: Mapping[str, str] = field(default_factory=dict)
+    share: float | None = None
 
     def rows(self, mask: Tensor) -> "Evidence":
         """The evidence of the rows in a (rows,) mask."""

@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -38,6 +39,8 @@ ANSWER_COST = 2.5
 STRICTER = 10
 #: A class with fewer accepted validation rows says too little about its own accuracy.
 FEWEST_ACCEPTED = 20
+#: The shares of out-of-scope rows under which the validation rows are compared with.
+OUT_OF_SCOPE_SHARES = torch.linspace(0.001, 0.999, 51).tolist()
 
 
 class Change(TypedDict):
@@ -89,16 +92,16 @@ class Shift:
         if self.withheld:
             return (
                 f"{self._finding()} That endangers the wanted accuracy, so no row is accepted. Label some "
-                "such rows and revalidate, or set on_shift='accept' to accept rows with no promise."
+                "such rows and revalidate, or set on_shift='accept' to accept rows all the same."
             )
         if self.kind == "mix":
             return (
-                f"{self._finding()} A promise of accuracy no longer applies. Their inputs look as before: "
-                "vote with prior=adapt."
+                f"{self._finding()} What was measured on those no longer applies. Their inputs look as "
+                "before: vote with prior=adapt."
             )
         return (
-            f"{self._finding()} A promise of accuracy no longer applies, and confidences may mislead. Label "
-            "some such rows and revalidate."
+            f"{self._finding()} What was measured on those no longer applies, and confidences may mislead. "
+            "Label some such rows and revalidate."
         )
 
     def _finding(self) -> str:
@@ -110,6 +113,15 @@ class Shift:
     def summary(self) -> dict[str, Any]:
         """Plain data for a report."""
         return {"alarm": self.alarm, "message": self.message, **vars(self)}
+
+
+def _differ(changes: Changes) -> bool:
+    return any(change["differs"] for change in changes.values())
+
+
+def _likeness(changes: Changes) -> tuple[bool, float]:
+    """Higher for rows that are more like those they were compared with."""
+    return not _differ(changes), min(change["p_value"] for change in changes.values())
 
 
 def _move_in_words(name: str, change: Change) -> str:
@@ -161,6 +173,18 @@ class Reference:
         # Rows of an unknown class crowd into a few answers, where they show long before they move a mean.
         self._by_answer = rule.accuracy is not None and "strangeness" in self._names
 
+    @cached_property
+    def _by_scope(self) -> list[_Expected]:
+        """The validation rows under each of the `OUT_OF_SCOPE_SHARES`, if they are of both kinds."""
+        inside = self.rule.atlas.is_in_scope(self.labels).double()
+        outside = 1 - inside
+        if not (inside.any() and outside.any()):
+            return []
+        return [
+            self._weighted(torch.lerp(inside / inside.sum(), outside / outside.sum(), share))
+            for share in OUT_OF_SCOPE_SHARES
+        ]
+
     def _read(self, vote: Vote) -> tuple[Tensor, dict[str, Tensor]]:
         confidence = vote.confidence
         answers = vote.prediction
@@ -190,7 +214,11 @@ class Reference:
             return Shift("none", n_rows)
         level = rate / (len(self._names) + 1 + self._by_answer)
         changes = self._test(totals, self._plain, level)
-        if not any(change["differs"] for change in changes.values()):
+        if _differ(changes) and self._by_scope:
+            # Any share of out-of-scope rows is as expected, so the share that fits best is the one to test.
+            tried = (self._test(totals, expected, level) for expected in self._by_scope)
+            changes = max(tried, key=_likeness)
+        if not _differ(changes):
             return Shift("none", n_rows, changes)
         unexplained = changes
         withheld = False
@@ -198,7 +226,7 @@ class Reference:
             weights = self.weights_for(counts)
             unexplained = self._test(totals, self._weighted(weights), level)
             withheld = self._danger is not None and self._danger.of_mix(weights)
-        if not any(change["differs"] for change in unexplained.values()):
+        if not _differ(unexplained):
             return Shift("mix", n_rows, changes, withheld)
         if self._danger is not None:
             withheld |= self._danger.of_inputs(changes, unexplained, level)
@@ -289,9 +317,9 @@ class Danger:
     def __init__(self, rule: Rule, vote: Vote, labels: Tensor) -> None:
         assert rule.accuracy is not None
         self._wanted = rule.accuracy
-        self._accepted = vote.accepted
-        self._right = (vote.prediction == labels)[vote.accepted]
-        answers = vote.prediction[vote.accepted]
+        self._accepted = vote.accepted & rule.atlas.is_in_scope(labels)
+        self._right = (vote.prediction == labels)[self._accepted]
+        answers = vote.prediction[self._accepted]
         # The accepted rows, numbered by the part within which the accuracy must hold.
         self._parts = answers if rule.goal.per_class else torch.zeros_like(answers)
         self._usual = self._accuracies(torch.ones(len(labels), dtype=torch.float64))

@@ -12,6 +12,9 @@ from torch import Tensor
 from logifold.errors import LogifoldError, listing
 from logifold.limits import MAX_CHARTS, MAX_CLASSES
 
+#: The class of the inputs that are out of scope. That answer is never accepted.
+UNCLASSIFIED = "unclassified"
+
 ClassName = str | int
 #: As users write them: per output, a class or a list of classes.
 NamedTargets = Sequence[ClassName | Sequence[ClassName]]
@@ -132,6 +135,20 @@ class Atlas:
         if len(self.charts) > MAX_CHARTS:
             raise LogifoldError(f"There are {len(self.charts):,} charts; the limit is {MAX_CHARTS:,}.")
 
+    @property
+    def unclassified(self) -> int | None:
+        """The position of the class `UNCLASSIFIED`, if there is one."""
+        return self.classes.index(UNCLASSIFIED) if UNCLASSIFIED in self.classes else None
+
+    @property
+    def in_scope(self) -> list[int]:
+        """The positions of the other classes."""
+        return [position for position, name in enumerate(self.classes) if name != UNCLASSIFIED]
+
+    def is_in_scope(self, labels: Tensor) -> Tensor:
+        """The (rows,) mask of the (rows,) class positions that are among those."""
+        return labels != (-1 if self.unclassified is None else self.unclassified)
+
     def is_full(self, chart: str) -> bool:
         """Whether the chart knows every class."""
         return sum(map(len, self.charts[chart])) == len(self.classes)
@@ -141,9 +158,9 @@ class Atlas:
         return len(self.charts[chart]) == len(self.classes)
 
     def require_cover(self) -> None:
-        """Refuse to vote while some class is known to no chart."""
+        """Refuse to vote while some class is known to no chart. `UNCLASSIFIED` needs none."""
         if not self.charts:
             raise LogifoldError("There is no chart to vote. Harvest or add one first.")
         known = frozenset().union(*map(flat_target, set(self.charts.values())))
-        if unknown := [name for position, name in enumerate(self.classes) if position not in known]:
+        if unknown := [self.classes[position] for position in self.in_scope if position not in known]:
             raise LogifoldError(f"No chart knows the class {listing(unknown)}. Add a chart that does.")

@@ -80,7 +80,8 @@ def test_a_refusal_offers_what_can_be_promised():
     promise = certify(sure, correct, sure, 0.99)
     assert not promise.accepts(torch.ones(3)).any()
     assert (promise.offer, promise.offer_coverage, promise.rows_needed) == (0.9, 1, None)
-    assert "accuracy=0.9 can be" in promise.message and "better charts" in promise.message
+    assert promise.message.splitlines()[-1].split() == ["accuracy=0.9", "100%", "these"]
+    assert "better charts" in promise.message
 
 
 def test_the_rows_that_a_refusal_asks_for_are_enough():
@@ -107,7 +108,7 @@ def test_calibration_rows_fit_nothing():
     assert not vote.accepted.any()
     summary = json.loads(json.dumps(rule.summary(), allow_nan=False))["promise"]
     assert summary["message"] == str(caught[0].message)
-    assert (summary["certified"], summary["threshold"], summary["calibration_rows"]) == (False, None, 1500)
+    assert (summary["certified"], summary["threshold"], summary["calibration_rows"]) == (False, None, 1583)
 
 
 def test_the_summary_describes_the_vote():

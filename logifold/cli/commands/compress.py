@@ -85,8 +85,8 @@ def main(path: str, overrides: list[str]) -> None:
         result = compress(society, inputs, settings.name, build=build, rule=settings.make_rule(), **goal)
     _print(result)
     rule = society.fit(settings.make_rule(), settings.accuracy, settings.name).summary()
-    if "promise" in rule:
-        console().print(rule["promise"]["message"])
+    if accepting := rule.get("promise") or rule.get("estimated_threshold"):
+        console().print(accepting["message"])
     if settings.out is not None:
         text = json.dumps(asdict(result) | rule, indent=1, ensure_ascii=False)
         fill_folder(check_folder(settings.out), {"compression.json": text.encode()})

@@ -17,7 +17,7 @@ from logifold.society.changes.fresh_rows import ordered_feed, ready_runner, same
 from logifold.society.changes.replacing import Answered, Change
 from logifold.society.membership import Membership
 from logifold.society.storage.validation import Validation
-from logifold.voting.evidence import mark_calibration
+from logifold.voting.evidence import count_marks, mark_calibration
 from logifold.voting.targets import ClassName, check_classes
 
 
@@ -73,7 +73,9 @@ def extend(
             "all the old ones in their order and then the new."
         )
     header = change.header
-    marks = mark_calibration(len(labels) - first, header["calibration"], header["seed"] + len(known))
+    # The new classes get the share that the old ones have, or the promise would be tested on another mix.
+    share = header["calibration"] or count_marks(len(old.labels), header["calibration"]) / len(old.labels)
+    marks = mark_calibration(len(labels) - first, share, header["seed"] + len(known))
     new = old.followed_by(Validation(labels[first:], marks, ids and ids[first:]))
     new = replace(new, sample_ids=ids) if first else new
     runner = ready_runner(change, build, change.members)

@@ -81,7 +81,7 @@ class Store:
                 "free some space, or copy it to a folder that you can write to."
             ) from error
 
-    def create(self, classes: Sequence[ClassName], calibration: float, seed: int) -> None:
+    def create(self, classes: Sequence[ClassName], calibration: float | None, seed: int) -> None:
         """Start a society, unless another process just has."""
         with self.writing() as files:
             if self.header_path.exists():

@@ -35,7 +35,7 @@ class Cascade(CertifiedRule):
     _normalised: bool  # whether the first chart's outputs are log-probabilities
 
     def __init__(
-        self, stages: Sequence[Stage], confidence: float = 0.95, coverage: float = 0.95, **goal: Any
+        self, stages: Sequence[Stage], confidence: float | None = 0.95, coverage: float = 0.95, **goal: Any
     ) -> None:
         super().__init__(confidence, coverage, **goal)
         self.stages = tuple(stages)

@@ -105,6 +105,7 @@ class Trials:
         self._shortfall = (worth.amax(0) - worth).contiguous()
         self._said = {name: read(evidence.logits[name]) for name in self.atlas.charts}
         self._knows = {name: flat_target(targets) for name, targets in self.atlas.charts.items()}
+        self._needed = frozenset(self.atlas.in_scope)
         families = set(self.atlas.charts.values())
         self._group = {each: groups_of(each, teacher.shape[1]) for each in families}
         self._wanted = {each: group_masses(teacher.T, self._group[each], len(each)) for each in families}
@@ -185,7 +186,7 @@ class Trials:
             loss = float(losses[place])
             return Option((*before.stages, stage), (*before.shares, float(shares[place])), spend, loss)
 
-        if len(self._knows[name].union(*map(self._knows.__getitem__, before.order))) == len(group):
+        if self._knows[name].union(*map(self._knows.__getitem__, before.order)) >= self._needed:
             squares = float(state.regret.square().mean()) + above(regret.square() - old.square())
             cautious = losses + ((squares - losses.square()).clamp(min=0) / n_rows).sqrt()
             # The stricter thresholds are kept too: they are the cheaper cascades that a budget may need.

@@ -26,7 +26,7 @@ from logifold.voting.targets import Targets, owners
 from logifold.voting.vote import Reasons, Vote
 
 #: Raised whenever the same evidence would give other buffers, so that saved fits go stale.
-ALGORITHM = 8
+ALGORITHM = 9
 #: Values that the correction's fit may hold. Rows beyond them are left out, at random.
 CORRECTION_VALUES = 2**25
 #: The rows that each fit takes at most, when a metric is tuned on rows that the fit has not seen.
@@ -54,7 +54,8 @@ class Glued(CertifiedRule, rival=True):
     and conformal sets on the calibration rows.
 
     Args:
-        confidence: How sure a promise of accuracy must be.
+        confidence: How sure a promise of accuracy must be. With ``None`` nothing is promised, and the
+            threshold for the wanted accuracy is only estimated.
         coverage: How often `Vote.class_set` must hold the label.
         metric: What the answers aim at: ``accuracy``, ``balanced_accuracy``, ``macro_f1``, or a function of
             ``(labels, answers)``, two arrays of class names, that is higher for better answers.

@@ -73,7 +73,7 @@ def fit_trust(evidence: Evidence) -> Trust:
     used = torch.arange(len(TERMS)) < torch.tensor(widths)[:, None]
     # With no evidence, each class hears the mean of the charts that know it.
     mean = counts.new_zeros(used.shape)
-    mean[:, 0] = (knows / knows.sum(0)).sum(1) / knows.sum(1)
+    mean[:, 0] = (knows / knows.sum(0).clamp(min=1)).sum(1) / knows.sum(1)
     mean[:, TERMS.index("lead")] = mean[:, 0]
 
     def pack(table: Tensor, for_frequency: float) -> Tensor:
