@@ -17,7 +17,7 @@ from logifold import Glued, LogifoldClassifier, Society
 from logifold.evolution.search.judging import Trial
 from logifold.pools import read_pool
 from logifold.voting.baselines import average
-from logifold.voting.evidence import Evidence, mark_calibration
+from logifold.voting.evidence import Evidence, count_marks, mark_calibration
 from logifold.voting.outputs import to_logits
 from logifold.voting.row_checks import warn_if_chance, warn_of_rows
 from tests.conftest import SHARED
@@ -122,7 +122,10 @@ def test_estimators_on_sound_rows_raise_nothing(estimator):
             inputs, labels, test_size=0.5, stratify=labels, random_state=0
         )
         model = LogifoldClassifier({"a": estimator.fit(train, trained)}, accuracy=0.5).fit(val, held)
-        assert model.rule_.promise.calibration_rows == len(held) // 2 and not model.rule_.promise.withheld
+        assert (
+            model.rule_.promise.calibration_rows == count_marks(len(held))
+            and not model.rule_.promise.withheld
+        )
 
 
 @pytest.mark.parametrize("n_rows", [0, 1, 2, 4])
