@@ -31,6 +31,8 @@ def read(source: Path) -> Population:
     """The charts, their (rows, targets) logits and the (rows,) labels. A pool gives its test rows."""
     if source.suffix != ".pt":
         pool = read_pool(source)
+        if pool.test_labels is None:
+            raise SystemExit(f"{source} has no test labels.")
         return pool.evidence.atlas, dict(pool.test), pool.test_labels
     saved = torch.load(source, weights_only=True)
     targets = tuple((position,) for position in range(len(saved["classes"])))
