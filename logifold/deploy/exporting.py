@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.resources import files
 from importlib.util import find_spec
 from os import PathLike
@@ -13,25 +14,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logifold.deploy.compression import check_device
-from logifold.deploy.graphs import SUFFIXES, Graphs
+from logifold.deploy.choosing import DEFAULT_COMMITTEE, EXPORTED, Chooser, require_committee
+from logifold.deploy.comparing import standing
+from logifold.deploy.compression import Aim, check_device
+from logifold.deploy.graphs import FORMATS, Graphs
 from logifold.deploy.networks import Key, MemberGraphs, as_batch
 from logifold.deploy.rules import trace_rule
 from logifold.deploy.runner import FORMAT, Committee
+from logifold.deploy.texts import Texts
 from logifold.errors import LogifoldError, listing
-from logifold.files import local_path
+from logifold.files import digest, local_path
 from logifold.members.runner import Build, Runner
 from logifold.report.output_folder import fill_folder, require_free
 from logifold.report.results import write_files
-from logifold.society.cascades import changed_since, compressed_committees
+from logifold.society.cascades import save_cascade, weights_digest
 from logifold.society.membership import Committee as Voters
 from logifold.society.society import Society
 from logifold.voting.outputs import LazyLogits
-from logifold.voting.rule import Rule
-from logifold.voting.rules import DEFAULT_RULE
-
-#: Stands for the committee ``fast`` while that is up to date. No committee can have this name.
-DEFAULT_COMMITTEE = ""
+from logifold.voting.rule import Rule, check_accuracy
+from logifold.voting.rules import DEFAULT_RULE, make_rule
 
 
 def export(
@@ -45,34 +46,48 @@ def export(
     build: Build | None = None,
     rule: str | Rule = DEFAULT_RULE,
     device: str | torch.device = "cpu",
+    loss: float | None = None,
+    budget: float | None = None,
+    tokenizer: Any = None,
 ) -> Path:
-    """Write a vote into the folder ``out``, and return that. It is first tried against the society.
+    """Choose a vote, certify it, try it against the society, and write it into the folder ``out``.
+
+    It prints how the vote does beside the export that it replaces, and returns the folder.
 
     Args:
         society: A society, or its folder.
         inputs: A batch, or its raw inputs. It fixes their type, and their shape but for the rows and tokens.
+            With a ``tokenizer``, a list of strings will do.
         out: The folder. If anything fails, an earlier export there stays whole. Only an export's own
             files are replaced or deleted.
         committee: The name given to `compress`, any other committee, or ``None`` for all the active members.
-            By default it is ``fast``, unless the members have changed since that was compressed.
+            By default it is ``fast`` while that is up to date. Otherwise a cascade is chosen from the members
+            of now, and saved as the committee ``exported``.
         format: ``torch`` for ``torch.export``, or ``onnx``.
         accuracy: The accuracy wanted among the accepted answers.
         build: The networks that the society cannot rebuild, as for `LogifoldModule`.
         rule: A rule's name, a `Glued` with your metric, costs or prior, or a `Rule` of your own.
         device: Where the export runs, unless its runner is told otherwise.
+        loss: As for `compress`. With it, a cascade is chosen from the committee's members.
+        budget: Likewise, the milliseconds that an input may take on average.
+        tokenizer: A fast tokenizer of transformers, or one of ``tokenizers``. The runner then takes strings.
     """
     society = society if isinstance(society, Society) else Society(society)
     check_format(format)
-    committee = resolve_committee(society, committee)
+    aim = None if loss is None and budget is None else Aim(loss, budget)
+    require_committee(society, committee)
     folder = check_export_folder(out)
     device = check_device(device)
-    if isinstance(rule, Rule) and rule.goal.adapts:
+    if (rule := make_rule(rule, society.metric)).goal.adapts:
         raise LogifoldError(
             "An export answers each batch alone, so it cannot adapt. Estimate the mix once, and give that "
             "vote's `prior`, or prior.json, as the prior."
         )
+    texts = None if tokenizer is None else Texts(tokenizer)
+    inputs = inputs if texts is None else texts.batch(inputs)
     with society.snapshot(weights=True):
         runner = Runner(society, build)
+<<<<<<< HEAD
         if committee not in compressed_committees(society):
             committee = runner.runnable(society.select(committee))
         fitted = society.fit(rule, accuracy, committee)
@@ -97,8 +112,60 @@ def export(
         with tempfile.TemporaryDirectory() as trial:
             write_files(Path(trial), contents)
             _compare(Path(trial), fitted, members)
+=======
+        chooser = Chooser(society, rule, check_accuracy(accuracy), runner, inputs, build, device)
+        fitted, stages = chooser.fit(committee, aim)
+        contents, names = _contents(society, fitted, runner, inputs, Graphs(format), texts, device)
+        sentences = [f"{folder} holds the vote of {listing(names)}.", *standing(society, fitted, folder)]
+>>>>>>> main
     fill_folder(folder, contents, "an export")
+    if stages:
+        # A society that cannot be written to can still be shipped.
+        with suppress(LogifoldError):
+            save_cascade(society, EXPORTED, stages, is_exported=True)
+    if promise := fitted.summary().get("promise"):
+        sentences.append(promise["message"])
+    print(*sentences, *[texts] if texts else [], sep="\n")
     return folder
+
+
+def _contents(
+    society: Society,
+    rule: Rule,
+    runner: Runner,
+    inputs: Any,
+    graphs: Graphs,
+    texts: Texts | None,
+    device: torch.device,
+) -> tuple[dict[str, bytes], list[str]]:
+    """The files of a fitted rule's export, which have been tried, and the members in it."""
+    plan = trace_rule(rule, graphs)
+    names = [stage["member"] for stage in plan["stages"]]
+    members = MemberGraphs(runner, names, inputs)
+    ways, plan["inputs"] = members.trace(graphs)
+    for stage in plan["stages"]:
+        stage |= ways[stage["member"]] | {"digest": weights_digest(society.members[stage["member"]])}
+    plan |= {
+        "format": FORMAT,
+        "classes": society.classes,
+        "device": str(device),
+        "promise": rule.summary().get("promise"),
+        "borrowed": {file: keys for file, keys in graphs.borrowed.items() if keys},
+        "tokenizer": None,
+    }
+    contents = dict(graphs.files)
+    if texts is not None:
+        content = texts.attach(plan["inputs"], members.inputs.sample)
+        plan["tokenizer"] = f"tokenizer-{digest(content)[:12]}.json"
+        contents[plan["tokenizer"]] = content
+    contents["runner.py"] = _runner()
+    # The plan takes its name last, and the other files are named by their contents. So even a kill leaves
+    # one export or the other.
+    contents["committee.json"] = json.dumps(plan, indent=1).encode()
+    with tempfile.TemporaryDirectory() as trial:
+        write_files(Path(trial), contents)
+        _compare(Path(trial), rule, members)
+    return contents, names
 
 
 def check_export_folder(out: str | PathLike[str]) -> Path:
@@ -114,38 +181,10 @@ def _runner() -> bytes:
 
 def check_format(format: str) -> None:
     """Refuse a format that is unknown, or whose packages are not installed."""
-    if format not in SUFFIXES:
-        raise LogifoldError(f"There is no format {format!r}. Choose {listing(SUFFIXES)}.")
+    if format not in FORMATS:
+        raise LogifoldError(f"There is no format {format!r}. Choose {listing(FORMATS)}.")
     if format == "onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise LogifoldError("The format onnx needs more packages: pip install 'logifold[onnx]'.")
-
-
-def resolve_committee(society: Society, committee: Voters) -> Voters:
-    """Who is to be exported. A cascade that is older than the members has to be named."""
-    if not isinstance(committee, str) or committee != DEFAULT_COMMITTEE:
-        _require_committee(society, committee)
-        return committee
-    _require_committee(society, "fast")
-    if changed := changed_since(society, "fast"):
-        raise LogifoldError(
-            f"The committee 'fast' is older than the members: {listing(changed, 3)} joined, or began or "
-            "ceased to vote, after it was compressed. Run `compress` again, or export it as it is by setting "
-            "`committee` to 'fast'."
-        )
-    return "fast"
-
-
-def _require_committee(society: Society, committee: Voters) -> None:
-    """Refuse a name that stands for nobody, as the default does until `compress` has run."""
-    try:
-        society.select(committee)
-    except LogifoldError as error:
-        compressed = compressed_committees(society)
-        remedy = f"It has {listing(compressed)}." if compressed else "Make one with `logifold compress`."
-        raise LogifoldError(
-            f"The society has no compressed committee {committee!r}. {remedy} To export the whole vote, set "
-            "`committee` to None, or null in a command."
-        ) from error
 
 
 def _compare(folder: Path, rule: Rule, members: MemberGraphs) -> None:

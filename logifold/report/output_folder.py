@@ -19,8 +19,8 @@ from logifold.files import STAGED, read_document, transaction
 LIST = ".logifold-files.json"
 LOCK = ".logifold.lock"
 
-#: What a folder holds. Neither kind takes the other's place, since an export may be in service.
-Kind = Literal["results", "an export"]
+#: What a folder holds. No kind takes another's place, since an export may be in service.
+Kind = Literal["results", "an export", "a network"]
 
 
 def require_free(folder: Path, files: Mapping[str, bytes | None], kind: Kind = "results") -> None:

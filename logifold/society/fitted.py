@@ -20,6 +20,7 @@ from logifold.voting.evidence import Evidence
 from logifold.voting.glued import Glued
 from logifold.voting.row_checks import warn_of_rows
 from logifold.voting.rule import Rule, is_built_in
+from logifold.voting.rules import make_rule
 
 SAVED_FITS = 16
 _SAVED = "-".join(["[0-9a-f]" * 32] * 2) + ".safetensors"
@@ -33,6 +34,7 @@ def fit_rule(
     able: Sequence[str] | None = None,
 ) -> Rule:
     """Fit the rule to a committee, or to those of it that are ``able`` to be run."""
+    rule = make_rule(rule, society.metric)
     cascade = stored_cascade(society, committee, rule)
     is_promise = accuracy is not None or rule.goal.per_class
     selected = society.select(committee) if able is None else able

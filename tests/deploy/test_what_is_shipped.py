@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from logifold import LogifoldError, Society
 from logifold.cli import main
 from logifold.deploy import compress, export
+from logifold.deploy.choosing import default_committee
 from logifold.deploy.runner import Committee
 from tests.deploy.helpers import CLASSES, THIN, images, reader
 
@@ -27,6 +28,8 @@ class Confidential(nn.Module):
         self.inner = reader([0, 1], THIN)
 
     def forward(self, pixels):
+        if not torch.compiler.is_exporting() and not pixels.any():
+            raise ValueError("It cannot be traced on a blank picture.")
         # Autocast makes an inner graph, whose nodes have origins of their own.
         with torch.autocast("cpu", enabled=False):
             scores = 2 * self.inner(pixels.float() / 1)  # a private remark
@@ -42,7 +45,7 @@ def every_byte(folder):
 
 
 @pytest.mark.parametrize("format", ["torch", "onnx"])
-def test_an_export_holds_no_path_and_no_source(tmp_path, format):
+def test_an_export_holds_no_path_no_source_and_no_data(tmp_path, format):
     if format == "onnx":
         pytest.importorskip("onnxscript")
     society = Society(tmp_path / "society", CLASSES)
@@ -52,6 +55,7 @@ def test_an_export_holds_no_path_and_no_source(tmp_path, format):
     paths = [str(tmp_path), str(Path(__file__).parents[2]), sys.prefix, "site-packages", ", line "]
     source = [Path(__file__).stem, "Confidential", "private remark", "self.inner", "in forward"]
     assert [mark for mark in paths + source if mark.encode() in content] == []
+    assert not any(row.numpy().tobytes()[:16] in content for row in INPUTS[:4])
 
 
 def test_integers_that_the_inputs_type_cannot_hold_are_refused(tmp_path):
@@ -90,24 +94,26 @@ def test_a_cascade_that_is_up_to_date_is_the_default(society, tmp_path):
     assert shipped(export(society, INPUTS, tmp_path / "out")) == ["old"]
 
 
-def test_a_cascade_older_than_a_member_is_refused(society, tmp_path):
+def test_a_cascade_older_than_a_member_gives_way_to_a_new_choice(society, tmp_path):
     add_better(society)
-    with pytest.raises(LogifoldError, match=r"'new' joined.*`compress` again"):
+    with society.edit_note("committees") as note:
+        assert note["cascades"]["fast"]["aim"]["budget"] == 1.5
+        note["cascades"]["fast"]["aim"]["budget"] = 1e-9
+    with pytest.raises(LogifoldError, match="over the budget of 1e-09"):
         export(society, INPUTS, tmp_path / "out")
+    assert default_committee(society, has_aim=False) is None
 
 
-def test_a_cascade_whose_member_no_longer_votes_is_refused(society, tmp_path):
+def test_a_cascade_whose_member_no_longer_votes_is_not_the_default(society):
     society.set_active(["old"], False)
-    with pytest.raises(LogifoldError, match="older than the members: 'old'"):
-        export(society, INPUTS, tmp_path / "out")
+    assert default_committee(society, has_aim=False) is None
 
 
 @pytest.mark.parametrize("society", ["with its members recorded"], indirect=True)
-def test_other_weights_under_an_old_name_are_a_new_member(society, tmp_path):
+def test_other_weights_under_an_old_name_are_a_new_member(society):
     society.remove(["slow"])
     add_better(society, "slow")
-    with pytest.raises(LogifoldError, match="older than the members: 'slow'"):
-        export(society, INPUTS, tmp_path / "out")
+    assert default_committee(society, has_aim=False) is None
 
 
 def test_compressing_again_brings_the_default_up_to_date(society, tmp_path):
@@ -116,10 +122,12 @@ def test_compressing_again_brings_the_default_up_to_date(society, tmp_path):
     assert shipped(export(society, INPUTS, tmp_path / "out")) == ["new"]
 
 
+@pytest.mark.parametrize("society", ["with its members recorded"], indirect=True)
 def test_the_command_ships_an_older_cascade_only_by_name(society, tmp_path):
     add_better(society)
     command = ["export", str(society.path), "shape=[1,4,6]", f"out={tmp_path / 'out'}"]
-    assert main(command) == 2
+    assert main(command) == 0
+    assert shipped(tmp_path / "out") == ["new"]
     assert main([*command, "committee=fast"]) == 0
     assert shipped(tmp_path / "out") == ["old"]
 

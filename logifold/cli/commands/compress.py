@@ -62,10 +62,10 @@ class Settings(Sampling):
     seed: int = 0
 
     def __post_init__(self) -> None:
-        from logifold.deploy.compression import check_goal
+        from logifold.deploy.compression import Aim
 
         super().__post_init__()
-        check_goal(self.loss, self.budget, self.batch)
+        Aim(self.loss, self.budget, self.batch)
         if self.out is not None:
             check_folder(self.out)
 

@@ -23,7 +23,10 @@ def main(path: str, overrides: list[str]) -> None:
 
     from logifold.cli.finishing import console
     from logifold.evolution.timeline import story
+    from logifold.report.words import figure, metric_words
     from logifold.society.pruning import folder_size
+    from logifold.voting.goal import Goal
+    from logifold.voting.ranking import merits
 
     society = logifold.Society(path)
     with society.snapshot():
@@ -42,19 +45,22 @@ def main(path: str, overrides: list[str]) -> None:
     if evidence is None:
         return
     accuracy = {name: evidence.accuracy(name) for name in evidence.atlas.charts}
+    goal = Goal(society.metric)
+    scores = merits(evidence, "flat_score", goal, all_rows=True)
+    words = metric_words(goal.name)
     table = Table(box=None, pad_edge=False)
-    for column in ("Member", "Kind", "Active", "Targets", "Accuracy", "Weights"):
+    for column in ("Member", "Kind", "Active", "Targets", words[0].upper() + words[1:], "Weights"):
         table.add_column(column, overflow="fold")
     for name, member in members.items():
         measured = "-" if member.is_pruned else "damaged"
-        if name in accuracy:
-            measured = f"{accuracy[name]:.2%}"
+        if name in scores:
+            measured = figure(goal.name, goal.sign * scores[name])
         weights = "pruned" if member.is_pruned else "none"
         if member.bodies:
             weights = in_bytes(society.size_of([member]))
         is_active = "yes" if name in active else "no"
         table.add_row(name, _kind(member), is_active, _shape(member, len(classes)), measured, weights)
-    print("\nMembers, with their validation accuracy inside their own classes")
+    print(f"\nMembers, with their validation {words} inside their own classes")
     console().print(table)
     sections = {
         "Doubts": [

@@ -1,6 +1,7 @@
 """Write a member's weights as a plain state dict, which your own class loads with no logifold.
 
-FILE ends in .safetensors, .pt or .pth. A file of that name with other contents is never replaced."""
+FILE ends in .safetensors, .pt or .pth. A file of that name with other contents is never replaced. With
+pretrained=true, FILE is a folder that the network's own library writes and loads, as with save_pretrained."""
 
 from dataclasses import dataclass
 
@@ -19,6 +20,10 @@ class Settings:
         "A member, or a run or committee whose best single network is meant. By default the best of all.",
     )
     fold: int | None = setting(None, "Which fold's model, for a member that is the mean of several.")
+    pretrained: bool = setting(False, "Write a folder by the network's own save_pretrained.")
+    build: dict[str, str] = setting(
+        {}, "With that, build.RUN=module:function if the society cannot rebuild it."
+    )
 
 
 def main(path: str, file: str, overrides: list[str]) -> None:
@@ -26,6 +31,9 @@ def main(path: str, file: str, overrides: list[str]) -> None:
 
     settings = read_settings(Settings, overrides)
     target = local_path(file, "FILE")
+    if settings.pretrained:
+        _save_pretrained(logifold.Society(path), file, settings)
+        return
     if target.suffix not in (".safetensors", ".pt", ".pth"):
         raise LogifoldError(f"{file} must end in .safetensors, .pt or .pth.")
 
@@ -53,3 +61,12 @@ def main(path: str, file: str, overrides: list[str]) -> None:
     print(f"{file} holds the weights of {member.name!r}.")
     if member.body.steps or member.head.merge:
         print("That member also changes its inputs or merges its outputs, which weights alone do not.")
+
+
+def _save_pretrained(society: "logifold.Society", folder: str, settings: Settings) -> None:
+    from logifold.cli.named_models import read_build
+    from logifold.deploy import save_pretrained
+
+    member = society.best_network(settings.member)
+    save_pretrained(society, folder, member.name, build=read_build(settings.build, society, [member]))
+    print(f"{folder} holds {member.name!r}.")
