@@ -87,44 +87,17 @@ def export(
     inputs = inputs if texts is None else texts.batch(inputs)
     with society.snapshot(weights=True):
         runner = Runner(society, build)
-<<<<<<< HEAD
-        if committee not in compressed_committees(society):
-            committee = runner.runnable(society.select(committee))
-        fitted = society.fit(rule, accuracy, committee)
-        graphs = Graphs(format)
-        plan = trace_rule(fitted, graphs)
-        members = MemberGraphs(runner, [stage["member"] for stage in plan["stages"]], inputs)
-        ways, plan["inputs"] = members.trace(graphs)
-        for stage in plan["stages"]:
-            stage |= ways[stage["member"]]
-        plan |= {
-            "format": FORMAT,
-            "classes": society.classes,
-            "device": str(device),
-            "promise": fitted.summary().get("promise"),
-            "estimated_threshold": fitted.summary().get("estimated_threshold"),
-        }
-        contents = dict(graphs.files)
-        contents["runner.py"] = _runner()
-        # The plan takes its name last, and the other files are named by their contents. So even a kill leaves
-        # one export or the other.
-        contents["committee.json"] = json.dumps(plan, indent=1).encode()
-        with tempfile.TemporaryDirectory() as trial:
-            write_files(Path(trial), contents)
-            _compare(Path(trial), fitted, members)
-=======
         chooser = Chooser(society, rule, check_accuracy(accuracy), runner, inputs, build, device)
         fitted, stages = chooser.fit(committee, aim)
         contents, names = _contents(society, fitted, runner, inputs, Graphs(format), texts, device)
         sentences = [f"{folder} holds the vote of {listing(names)}.", *standing(society, fitted, folder)]
->>>>>>> main
     fill_folder(folder, contents, "an export")
     if stages:
         # A society that cannot be written to can still be shipped.
         with suppress(LogifoldError):
             save_cascade(society, EXPORTED, stages, is_exported=True)
-    if promise := fitted.summary().get("promise"):
-        sentences.append(promise["message"])
+    if accepting := fitted.summary().get("promise") or fitted.summary().get("estimated_threshold"):
+        sentences.append(accepting["message"])
     print(*sentences, *[texts] if texts else [], sep="\n")
     return folder
 
@@ -150,6 +123,7 @@ def _contents(
         "classes": society.classes,
         "device": str(device),
         "promise": rule.summary().get("promise"),
+        "estimated_threshold": rule.summary().get("estimated_threshold"),
         "borrowed": {file: keys for file, keys in graphs.borrowed.items() if keys},
         "tokenizer": None,
     }
