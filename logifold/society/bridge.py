@@ -14,10 +14,12 @@ from logifold.logic.graph import Graph
 from logifold.logic.logifolds import LocalChart, Logifold, as_batch
 from logifold.members.chunk import Chunk, Voters
 from logifold.members.runner import Build, Runner
+from logifold.society.fitted import fit_rule
 from logifold.society.membership import Committee
 from logifold.society.society import Society
 from logifold.voting.outputs import LOG_ZERO
-from logifold.voting.rule import Rule
+from logifold.voting.rule import Rule, check_accuracy
+from logifold.voting.rules import make_rule
 from logifold.voting.targets import spread
 
 __all__ = ["GraphChart", "as_logifold"]
@@ -105,4 +107,7 @@ def as_logifold(
     glued one does not, may answer otherwise than its logifold.
     """
     runner = Runner(society, build)
-    return _SocietyLogifold(runner, society.fit(rule, accuracy, runner.runnable(society.select(committee))))
+    able = runner.runnable(society.select(committee))
+    # A cascade does not add up ballots, so a compressed committee's members are fitted as a plain list.
+    fitted = fit_rule(society, make_rule(rule), check_accuracy(accuracy), committee and able, able)
+    return _SocietyLogifold(runner, fitted)
