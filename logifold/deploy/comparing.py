@@ -60,7 +60,7 @@ def standing(society: Society, rule: Rule, folder: Path) -> list[str]:
         return [*sentences, f"The export that it replaces cannot be compared, since {cause}."]
     gain, least, most = paired_metric_interval(goal, labels, read(new), read(old), society.classes)
     verdict = f"The {'gain' if gain > 0 else 'loss'} is {'within' if least <= 0 <= most else 'beyond'} noise."
-    comparison = f"The export that it replaces has {told(old)}. {verdict if gain else 'They score the same.'}"
+    comparison = f"The export that it replaces has {told(old)}." + (f" {verdict}" if gain else "")
     if most < 0:
         warnings.warn(f"The new export in {folder} is worse. {sentences[0]} {comparison}", stacklevel=3)
     return [*sentences, comparison]
