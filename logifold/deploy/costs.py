@@ -36,9 +36,9 @@ def measure_costs(voters: Voters, given: Any) -> dict[str, Cost]:
             jobs[key, "call"] = partial(call, member)
             jobs[key, "row"] = partial(runner.outputs, member, [inputs], True)
         share = chunk.shares.get(name)
-        if share is not None and (key, share.layers[0]) not in jobs:
-            features = runner.features(member, share, [inputs], True)
-            jobs[key, share.layers[0]] = partial(runner.outputs_from, member, share, features, True)
+        if share is not None and (key, str(share.layers)) not in jobs:
+            features = chunk.features(name, [inputs])
+            jobs[key, str(share.layers)] = partial(runner.outputs_from, member, share, features, True)
     # Taking turns spreads a busy moment of the machine over all the jobs.
     rounds = [{key: _milliseconds(job, runner.device) for key, job in jobs.items()} for _ in range(ROUNDS)]
     least = {key: min(times[key] for times in rounds) for key in jobs}
@@ -48,7 +48,7 @@ def measure_costs(voters: Voters, given: Any) -> dict[str, Cost]:
         share = chunk.shares.get(name)
         if share is None:
             return Cost(whole, least[key, "call"])
-        return Cost(least[key, share.layers[0]] / chunk.n_rows, least[key, "call"], share.key, whole)
+        return Cost(least[key, str(share.layers)] / chunk.n_rows, least[key, "call"], share.key, whole)
 
     return {name: cost(name, _architecture(member)) for name, member in voters.members.items()}
 

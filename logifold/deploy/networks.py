@@ -13,6 +13,7 @@ from logifold.members.checking import differ
 from logifold.members.chunk import Voters
 from logifold.members.member import Head, Member, Transform
 from logifold.members.runner import Runner
+from logifold.members.sharing import Share
 from logifold.models.batches import has_rows, items_of, part_at, parts_of, take_inputs, with_part
 from logifold.models.layout import selection_of
 from logifold.voting.outputs import without_minus_infinity
@@ -114,21 +115,23 @@ class MemberGraphs:
                 f"The member {name!r} cannot be exported ({{cause}}). Its network and preprocessing must "
                 "take these inputs and must not branch on their values. Change it, or compress without it."
             )
-            network = self._runner.copy(member)
             share = shares.get(name)
+            source = self._voters.members[(share and share.source) or name]
             head = None
             if share is not None:
-                layers = nn.Sequential(*map(network.get_submodule, share.layers)).float()
-                for path in share.layers:
-                    network.set_submodule(path, nn.Identity())
-                features = torch.zeros(EXAMPLE_ROWS, self._runner.features(member, share, [sample]).shape[1])
+                layers = nn.Sequential(*map(self._runner.copy(member).get_submodule, share.layers)).float()
+                shape = self._runner.features(source, shares[source.name], [sample]).shape[1:]
+                features = torch.zeros(EXAMPLE_ROWS, *shape)
                 head = graphs.add(
-                    "head", _Layers(layers, member.head), [features], [{0: Dim.DYNAMIC}], refusal
+                    "head", _Layers(layers, share, member.head), [features], [{0: Dim.DYNAMIC}], refusal
                 )
             key = name if share is None else share.key
             if key not in files:
-                transform = self._runner.transform(member)
-                whole = _Network(network, member.as_one_network(), transform, self.inputs, bare=bool(share))
+                network = self._runner.copy(source)
+                for path in shares[source.name].layers if share else ():
+                    network.set_submodule(path, nn.Identity())
+                transform = self._runner.transform(source)
+                whole = _Network(network, source.as_one_network(), transform, self.inputs, bare=bool(share))
                 files[key] = graphs.add("network", whole, list(example.values()), free, refusal)
             plans[name] = {"networks": [files[key]], "head": head}
         any_width = set.intersection(*(graphs.free_widths[file] for file in files.values()))
@@ -166,13 +169,14 @@ class _Network(nn.Module):
 class _Layers(nn.Module):
     """From a body's features to a member's logits."""
 
-    def __init__(self, layers: nn.Module, head: Head) -> None:
+    def __init__(self, layers: nn.Module, share: Share, head: Head) -> None:
         super().__init__()
         self.layers = layers
+        self.share = share
         self.head = head
 
     def forward(self, *features: Tensor) -> Tensor:
-        return _logits(self.layers(*features), self.head)
+        return _logits(self.layers(self.share.own(*features)), self.head)
 
 
 def _logits(outputs: Tensor, head: Head) -> Tensor:

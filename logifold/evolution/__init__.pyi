@@ -1,5 +1,6 @@
 from .engine.training import Training as Training
 from .operations.cleaning import clean as clean
+from .operations.deriving import add_heads as add_heads
 from .operations.deriving import add_views as add_views
 from .operations.deriving import average as average
 from .operations.distillation import distill as distill

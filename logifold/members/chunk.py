@@ -128,19 +128,20 @@ class Chunk:
             if name in self._whole:
                 return _at(self._whole[name], rows)
             if name in self.shares:
-                features = _at(self._shared_features(member, self.shares[name], rows), rows)
+                features = _at(self._shared_features(name, rows), rows)
                 return self.runner.outputs_from(member, self.shares[name], features, self.keep)
             if self.by_rows:
                 return self.runner.outputs(member, self._take(rows), self.keep)
             return _at(self.runner.outputs(member, self.batches, self.keep), rows)
 
-    def _shared_features(self, member: Member, share: Share, rows: Tensor) -> Tensor:
+    def _shared_features(self, name: str, rows: Tensor) -> Tensor:
         """The chunk's (rows, features), which are known at least at these positions."""
+        share = self.shares[name]
         features, known = self._features.get(share.key, (None, torch.zeros(self.n_rows, dtype=torch.bool)))
         missing = rows[~known[rows]] if self.by_rows else (~known).nonzero()[:, 0]
         if features is not None and not len(missing):
             return features
-        new = self.runner.features(member, share, self._take(missing), self.keep)
+        new = self.features(name, self._take(missing))
         if features is None:
             while sum(held.nbytes for held, _ in self._features.values()) > FEATURE_BYTES:
                 del self._features[next(iter(self._features))]
@@ -149,6 +150,11 @@ class Chunk:
         known[missing] = True
         self._features[share.key] = features, known
         return features
+
+    def features(self, name: str, batches: Sequence[Any]) -> Tensor:
+        """The (rows, features) of the pass that a member shares."""
+        source = self.shares[name].source or name
+        return self.runner.features(self.members[source], self.shares[source], batches, self.keep)
 
     def _take(self, rows: Tensor) -> Sequence[Any]:
         """The inputs at sorted positions, in batches as full as those given where they can be joined."""

@@ -123,9 +123,11 @@ class Feed:
 
     def labels(self) -> list[Any]:
         """As the loader gives them, in data set order."""
-        return self._ordered(
-            [label for batch in self.batches() for label in as_column(labelled(batch, self.unpack)[1])]
-        )
+        return self._ordered([label for batch in self.batches() for label in self.labels_of(batch)])
+
+    def labels_of(self, batch: Any) -> list[Any]:
+        """Those of one batch."""
+        return as_column(labelled(batch, self.unpack)[1])
 
     @torch.no_grad()
     def answers(self, answer: Callable[[Any], Any], who: str) -> tuple[Tensor, list[Any]]:

@@ -22,7 +22,7 @@ Weights = Mapping[str, Tensor]
 #: One step of preprocessing as plain data: a view, a transform of torchvision's, or a key of ``build``.
 Step = dict[str, Any]
 Transform = Callable[[Any], Any]
-Role = Literal["epoch", "mean", "view", "child", "added"]
+Role = Literal["epoch", "mean", "view", "head", "child", "added"]
 
 
 def check_name(name: Any, what: str = "member") -> str:
@@ -239,8 +239,18 @@ class Member:
 
     @property
     def is_derived(self) -> bool:
-        """Whether it is a mean of other members' weights, or a view of one."""
-        return self.role in ("mean", "view")
+        """Whether it is a mean of other members' weights, a view of one, or a head on one."""
+        return self.role in ("mean", "view", "head")
+
+    @property
+    def is_own_network(self) -> bool:
+        """Whether it has weights that the user's module takes and that can be trained further."""
+        return bool(self.bodies) and self.role not in ("view", "head")
+
+    @property
+    def gives_distances(self) -> bool:
+        """Whether its largest logit tells how near a row lies to the training rows."""
+        return bool(self.bodies) and self.body.network.get("reader") == "means"
 
     def references(self) -> list[str]:
         """Every stored tensor that it needs."""

@@ -18,7 +18,7 @@ from logifold.members.networks import Networks
 from logifold.members.probe import passes
 from logifold.members.sharing import Share, find_cuts, shares
 from logifold.models import build_transform
-from logifold.models.state import MisfitError
+from logifold.models.state import MisfitError, dtype_of
 from logifold.models.views import BUILT_IN, built_in_view
 from logifold.voting.outputs import mean_of_folds, read_logits
 
@@ -268,6 +268,8 @@ class Runner:
 
     def features(self, member: Member, share: Share, batches: Sequence[Any], keep: bool = False) -> Tensor:
         """The (rows, features) that the member's own layers read."""
+        if not share.layers:
+            return self.unproved_outputs(member, batches, keep)
         caught: list[Tensor] = []
         first = self.networks.shell(member.body).module.get_submodule(share.layers[0])
         with self.lock, first.register_forward_pre_hook(lambda _, given: caught.append(given[0].clone())):
@@ -276,10 +278,14 @@ class Runner:
 
     @torch.no_grad()
     def outputs_from(self, member: Member, share: Share, features: Tensor, keep: bool = False) -> Tensor:
-        """What those layers alone make of (rows, features). No other weight is loaded."""
+        """What those layers alone make of a pass's (rows, features). No other weight is loaded."""
+        features = share.own(features)
+        if not share.layers:
+            return features
         with self.lock, member.body.precision.applied(self.device):
             network = self.networks.load(member.body, keep, share.layers)
-            return nn.Sequential(*map(network.get_submodule, share.layers))(features)
+            layers = nn.Sequential(*map(network.get_submodule, share.layers))
+            return layers(features.to(dtype_of(layers)))
 
 
 def of_folds(member: Member, outputs: Sequence[Tensor]) -> Tensor:

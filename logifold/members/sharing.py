@@ -1,7 +1,7 @@
 """Members that are equal up to their last layers, and so compute the rest once."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from logifold.files import fingerprint, tensor_digest
-from logifold.members.member import Body, Cut
+from logifold.members.member import Body, Cut, Member
+from logifold.models.calling import Call
+from logifold.models.heads import EMBEDDED_HEAD
 from logifold.models.state import plain_layers
 
 MOST_CUTS = 4
@@ -22,10 +24,23 @@ _State = tuple[int, int]
 
 @dataclass(frozen=True)
 class Share:
-    """A ``key`` that is equal for members with equal features, and the ``layers`` that are a member's own."""
+    """What a member has in common with others.
+
+    Attributes:
+        key: Equal for the members that are served by one pass.
+        layers: The member's own, which turn features into its outputs. Without any, those are its outputs.
+        source: The member whose pass gives the features, if not whichever is asked first.
+        columns: Where the member's own lie among that one's.
+    """
 
     key: str
     layers: list[str]
+    source: str | None = None
+    columns: tuple[int, int | None] = (0, None)
+
+    def own(self, features: Tensor) -> Tensor:
+        """The member's part of the pass's (rows, features)."""
+        return features if self.columns == (0, None) else features[:, slice(*self.columns)]
 
 
 @dataclass
@@ -94,12 +109,40 @@ def _divides(network: nn.Module, cut: Cut) -> bool:
 
 
 def shares(bodies: Mapping[str, Body]) -> dict[str, Share]:
-    """What each of some members' bodies shares with others, if anything: the cut that most have in common."""
+    """What each of some members' bodies shares with others: the pass that most have in common."""
     options = {name: list(_options(body)) for name, body in bodies.items()}
     offers = Counter(share.key for own in options.values() for share in own)
-    chosen = {name: max(own, key=lambda share: offers[share.key]) for name, own in options.items() if own}
-    users = Counter(share.key for share in chosen.values())
-    return {name: share for name, share in chosen.items() if users[share.key] > 1}
+    groups: dict[str, dict[str, Share]] = defaultdict(dict)
+    for name, own in options.items():
+        share = max(own, key=lambda share: offers[share.key])
+        groups[share.key][name] = share
+    served = [_served(group, bodies) for group in groups.values()]
+    return {name: share for group in served if len(group) > 1 for name, share in group.items()}
+
+
+def count_passes(members: Sequence[Member]) -> int:
+    """How many networks run for one input if all these members answer it."""
+    shared = shares({member.name: member.body for member in members if len(member.bodies) == 1})
+    alone = sum(max(len(member.bodies), 1) for member in members if member.name not in shared)
+    return alone + len({share.key for share in shared.values()})
+
+
+def _served(group: dict[str, Share], bodies: Mapping[str, Body]) -> dict[str, Share]:
+    """A head's embeddings hold all that the plain networks on its body need, so its pass serves them."""
+    heads = {name: bodies[name].network for name in group if bodies[name].network["name"] == "embedded"}
+    if not heads or group[next(iter(heads))].layers != [EMBEDDED_HEAD]:
+        return group
+    source, settings = next(iter(heads.items()))
+    widths = settings["embedding"]["widths"]
+    served = {
+        name: replace(group[name], source=source)
+        for name in heads
+        if heads[name]["embedding"] == settings["embedding"]
+    }
+    for name in group.keys() - heads.keys():
+        columns = (0, widths[0]) if group[name].layers else (sum(widths), None)
+        served[name] = replace(group[name], source=source, columns=columns)
+    return served
 
 
 def _options(body: Body) -> Iterator[Share]:
@@ -107,17 +150,39 @@ def _options(body: Body) -> Iterator[Share]:
 
     So the networks must be the same one too, or have given the same features.
     """
-    for cut in body.cuts or ():
-        starts = tuple(f"{path}." for path in cut.layers)
-        digests = {
-            key: ref.rpartition("/")[2] for key, ref in body.weights.items() if not key.startswith(starts)
+    common = [body.steps, body.precision.name]
+    digests = {key: reference.rpartition("/")[2] for key, reference in body.weights.items()}
+    settings = body.network
+    if settings["name"] == "embedded":
+        call = Call.read(settings["call"])
+        inner = {
+            key.removeprefix("network."): each for key, each in digests.items() if key.startswith("network.")
         }
-        common = [body.steps, body.precision.name]
-        settings = body.network
-        while settings["name"] == "headed" and f"{settings['head']}.".startswith(starts):
+        for layers in ([], [settings["embedding"]["last"]]):
+            yield Share(_identity(common, settings["parent"], call, inner, layers), [EMBEDDED_HEAD])
+        return
+    yield Share(_identity(common, settings, body.call, digests, []), [])
+    for cut in body.cuts or ():
+        yield Share(_identity(common, settings, body.call, digests, cut.layers), cut.layers)
+        if cut.signature is not None:
+            yield Share(
+                fingerprint([common, cut.signature, sorted(_before(digests, cut.layers).values())]),
+                cut.layers,
+            )
+
+
+def _before(digests: Mapping[str, str], layers: list[str]) -> dict[str, str]:
+    starts = tuple(f"{path}." for path in layers)
+    return {key: digest for key, digest in digests.items() if not key.startswith(starts)}
+
+
+def _identity(
+    common: Any, settings: dict[str, Any], call: Call, digests: Mapping[str, str], layers: list[str]
+) -> str:
+    """A digest of all that a network computes before some last layers."""
+    if layers:
+        while settings["name"] == "headed" and not _before({f"{settings['head']}.": ""}, layers):
             settings = settings["parent"]
         settings = {key: value for key, value in settings.items() if key != "outputs"}
-        call = asdict(replace(body.call, tap=None, place=None))
-        yield Share(fingerprint([common, settings, call, cut.layers[0], digests]), cut.layers)
-        if cut.signature is not None:
-            yield Share(fingerprint([common, cut.signature, sorted(digests.values())]), cut.layers)
+        call = replace(call, tap=None, place=None)
+    return fingerprint([common, settings, asdict(call), layers[:1], _before(digests, layers)])

@@ -10,7 +10,7 @@ from torch import nn
 
 from logifold.errors import LogifoldError, listing
 from logifold.limits import MAX_CLASSES
-from logifold.models import composite, configured
+from logifold.models import composite, configured, heads
 from logifold.models.copying import bare_network, copy_network, is_compiled
 from logifold.models.hooks import overrides
 from logifold.models.reference import vision
@@ -81,6 +81,7 @@ def _composite(make: Callable[..., nn.Module], *options: str) -> Builder:
 
 #: The networks that are made from members' networks.
 COMPOSITES: dict[str, Builder] = {
+    "embedded": _composite(heads.embedded, "parent", "call", "embedding", "reader", "sizes"),
     "folded": _composite(composite.folded, "parent", "k", "call", "kind"),
     "headed": _composite(composite.headed, "parent", "head", "outputs"),
     "married": _composite(composite.married, "parents", "outputs"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from logifold.errors import LogifoldError
+from logifold.members.sharing import count_passes
 from logifold.report.words import count, figure
 from logifold.society.ranking import ranked
 from logifold.society.run import Run
@@ -121,7 +122,7 @@ def measure_gain(society: Society, run_id: str | None, metric: Metric | None = N
         checkpoint=(checkpoint, score(answers_of(checkpoint))),
         network=(network, score(answers_of(network))),
         vote=score(voted),
-        passes=len(rule.voters),
+        passes=count_passes([members[name] for name in rule.voters]),
         lead=lead,
         is_clear=least_lead > 0,
         operating_point=point["message"] if point else None,

@@ -18,6 +18,7 @@ from logifold.society.admitting import Answers
 from logifold.society.membership import Membership
 from logifold.society.series import Series
 from logifold.voting.evidence import own_order
+from logifold.voting.labels import LabelReader
 
 #: The training rows from which batch norm's statistics are made anew.
 NORM_ROWS = 1024
@@ -34,12 +35,27 @@ class Candidates:
         self.society = society
         self.runner = runner
         self.val = val
+        self._train = train
+        self.train = self.training_sample(NORM_ROWS)
+
+    def training_sample(self, most: int) -> Feed:
+        """At most so many random training rows, or all if the loader does not say which it has."""
+        train = self._train
         if is_numbered(train):
             # A sampler that keeps its rows to itself is run instead.
             with suppress(TypeError, ValueError):
                 rows = rows_of(train)
-                train = like(train, rows[own_order(len(rows))[:NORM_ROWS]].tolist())
-        self.train = Feed(train, val.unpack, val.source, val.device)
+                train = like(train, rows[own_order(len(rows))[:most]].tolist())
+        return Feed(train, self.val.unpack, self.val.source, self.val.device)
+
+    def train_reader(self) -> LabelReader:
+        """What reads the training labels. They count the classes as the validation labels do."""
+        reader = self.society.label_reader(self._train)
+        if self.society.class_history.former:
+            known = self.society.label_reader(self.val.loader)
+            known.known(self.val.labels(), self.society.labels)
+            reader.count_as(known)
+        return reader
 
     def train_inputs(self) -> Iterator[Any]:
         """About `NORM_ROWS` training inputs, the same each time."""

@@ -148,9 +148,21 @@ class Membership:
         logits = LazyLogits(charts, len(validation.labels), read)
         trained = frozenset(name for name in charts if validation.key in members[name].trained_on)
         rows = validation.labels, validation.calibration
+        heads = frozenset(name for name in charts if members[name].role == "head")
+        distances = frozenset(name for name in charts if members[name].gives_distances)
         folded = validation.folds is not None
         runs = {name: members[name].label or name for name in charts}
-        return Evidence(Atlas(classes, charts), logits, *rows, trained, validation.groups, folded, runs=runs)
+        return Evidence(
+            Atlas(classes, charts),
+            logits,
+            *rows,
+            trained,
+            validation.groups,
+            folded,
+            runs=runs,
+            heads=heads,
+            distances=distances,
+        )
 
     def select(self, committee: Committee = None) -> list[str]:
         """The members that a committee stands for. In a list, a run's name stands for all its members."""

@@ -11,8 +11,8 @@ from logifold.voting.ranking import rank
 
 
 def ranked(society: Membership, members: Iterable[Member], metric: Metric = "accuracy") -> list[Member]:
-    """The sound members that have weights and are no view, best first."""
-    able = {member.name: member for member in members if member.bodies and member.role != "view"}
+    """The sound members that have weights and are no view or head, best first."""
+    able = {member.name: member for member in members if member.is_own_network}
     names = rank(society.evidence(list(able)).sound(), "loss", Goal(metric))
     whole = [able[name] for name in names if society.is_whole(able[name])]
     if not whole:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from logifold.errors import LogifoldError
 from logifold.members.checking import RANDOM_DATA, few_rows, mismatch, with_proof
@@ -20,10 +21,11 @@ from logifold.members.runner import Runner
 from logifold.models.batches import count_inputs
 from logifold.models.copying import bare_network
 from logifold.models.finding import Finder, Found
-from logifold.models.state import device_of, same_random_state, weights_of
+from logifold.models.state import device_of, plain_key, same_random_state, weights_of
 from logifold.society import folds
 from logifold.society.admitting import Answers
 from logifold.society.candidates import Candidates, are_numbers
+from logifold.society.heads import add_heads, looks_trained
 from logifold.society.keep import Keep
 from logifold.society.labelling import Labelling, read_labels
 from logifold.society.means import RunningMean, add_means
@@ -82,8 +84,12 @@ class Run:
         self._mean = RunningMean(**state.get("mean", {}))
         self._step: int = state.get("step", 0)
         self._last_step: int | None = None
+        #: The weights that may change, as the run began with them, if they had been trained before.
+        self._start: dict[str, Tensor] = state.get("start", {})
         self._read(val)
         self._try_out()
+        if options.heads and "seconds" not in state:
+            self._start = self._trained_start()
         # Which epochs are best is known only once all the folds have answered.
         keep = options.keeping if options.fold is None else Keep(every=options.keeping.every)
         self._series = Series(self.home, options.name, self.run_id, keep)
@@ -108,6 +114,7 @@ class Run:
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint must hold for the run to go on. Give it back as ``state``."""
         state = {"run_id": self.run_id, "seconds": self._seconds, "step": self._step}
+        state |= {"start": self._start} if self._start else {}
         return state | ({"mean": vars(self._mean).copy()} if self.options.average else {})
 
     def read_again(self, val: Feed) -> None:
@@ -183,6 +190,8 @@ class Run:
             weights = weights_of(network) if self.options.weights else {}
         if not self.options.has_extras:
             return
+        if self.options.heads and self._train is None:
+            raise LogifoldError(f"{self._who}: heads are fitted on training rows. Pass the training loader.")
         candidates = self._candidates()
         with same_random_state():
             candidates.runner.networks.put(member.body, weights)
@@ -200,6 +209,18 @@ class Run:
                 f"cannot be read as a validation batch is ({error}). Give the training loader, and an "
                 "`unpack` that reads both, or average=False."
             ) from error
+
+    def _trained_start(self) -> dict[str, Tensor]:
+        network = bare_network(self.model, self.found.is_whole)
+        if any(map(is_lazy, network.parameters())):
+            return {}
+        weights = weights_of(network)
+        frozen = {plain_key(key) for key, weight in network.named_parameters() if not weight.requires_grad}
+        if not looks_trained(weights):
+            return {}
+        return {
+            key: tensor.detach().to("cpu", copy=True) for key, tensor in weights.items() if key not in frozen
+        }
 
     def _candidates(self) -> Candidates:
         runner = Runner(self.home, {self.options.name: self.model}, device=device_of(self.model))
@@ -313,7 +334,7 @@ class Run:
         if options.fold is not None and folds.has_finished(self.society, self.run_id, step):
             return
         if options.has_extras:
-            with same_random_state(), self._skipping("the means and views"):
+            with same_random_state(), self._skipping("its means, views and heads"):
                 self._add_extras()
         if options.fold is None:
             self.joined = self.run_id
@@ -323,7 +344,7 @@ class Run:
             self.joined = folds.finish(self.society, options.name, number, self.run_id, step, options.keeping)
 
     def _add_extras(self) -> None:
-        """The means, and then the views of the best network."""
+        """The means, and then the views and heads of the best network."""
         candidates = self._candidates()
         metric = self.options.keeping.metric
         stored = (member for member in self.home.members.values() if member.run_id == self.run_id)
@@ -333,9 +354,17 @@ class Run:
         if epochs and self.options.average:
             with self._skipping("the means"):
                 means = add_means(candidates, epochs, metric, self._mean)
-        if epochs and self.options.views is not None:
+        if not epochs:
+            return
+        best = ranked(self.home, [*epochs, *means], metric)[0]
+        if self.options.views is not None:
             with self._skipping("the views"):
-                add_views(candidates, ranked(self.home, [*epochs, *means], metric)[0], self.options.views)
+                add_views(candidates, best, self.options.views)
+        if self.options.heads:
+            with self._skipping("the heads"):
+                add_heads(candidates, best, self.options.heads)
+                if self._start:
+                    add_heads(candidates, best, self.options.heads, self.home.weights(best) | self._start)
 
 
 class Bystander:

@@ -9,6 +9,7 @@ from logifold.models.finding import Outputs
 from logifold.models.layout import Unpack
 from logifold.models.views import plan_views
 from logifold.society.folds import Fold
+from logifold.society.heads import check_heads
 from logifold.society.keep import Keep
 from logifold.voting.metrics import Metric
 from logifold.voting.outputs import check_kind
@@ -34,6 +35,7 @@ class RunOptions:
     kind: str | None = None
     average: bool = False
     views: Any = None
+    heads: bool | str = False
     fold: Fold | None = None
     metric: Metric | None = None
     lineage: Lineage = field(default_factory=lambda: Lineage("harvest"))
@@ -46,15 +48,18 @@ class RunOptions:
             check_kind(self.kind, self.who)
         if not isinstance(self.average, bool):
             raise LogifoldError(f"{self.who}: `average` must be True or False, not {self.average!r}.")
+        check_heads(self.heads, self.who)
         if not plan_views(self.views)[0]:
             self.views = None
         if self.has_extras and not self.weights:
-            raise LogifoldError(f"{self.who}: means and views need the weights. Leave out weights=False.")
+            raise LogifoldError(
+                f"{self.who}: means, views and heads need the weights. Leave out weights=False."
+            )
 
     @property
     def has_extras(self) -> bool:
         """Whether any member is to be made when the run ends."""
-        return self.average or self.views is not None
+        return self.average or self.views is not None or bool(self.heads)
 
     def require_society(self, path: Any) -> None:
         """Refuse a fold of another society."""

@@ -20,6 +20,7 @@ from logifold.society.adding.mapping import LabelMapping
 from logifold.society.adding.saved_outputs import new_logits
 from logifold.society.changes.class_changes import change_classes
 from logifold.society.changes.extension import extend
+from logifold.society.changes.learning import learn_classes
 from logifold.society.changes.revalidation import correct_labels, restore_validation, revalidate
 from logifold.society.checking import check_members, sentences
 from logifold.society.fitted import fit_rule
@@ -278,6 +279,19 @@ class Society(Membership):
     ) -> None:
         """Add classes and their validation rows in one step, running every member on the new rows."""
         extend(self, classes, val, build, unpack)
+
+    def learn_classes(
+        self, examples: Any, val: Any, build: Build | None = None, unpack: Unpack | None = None
+    ) -> list[Member]:
+        """Give the heads new classes from a few examples each, with no training. Returns the new members.
+
+        Args:
+            examples: A loader of inputs whose labels are the names of their classes.
+            val: A loader of the society's validation rows in their order, and then some of the new classes.
+            build: The networks that the society cannot rebuild, as for `LogifoldModule`.
+            unpack: Gives a batch's ``(inputs, labels)``.
+        """
+        return learn_classes(self, examples, val, build, unpack)
 
     def revalidate(
         self,

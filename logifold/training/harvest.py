@@ -65,6 +65,8 @@ class Harvest(Callback):
         average: When the fit ends, add the best means of its weights.
         views: Then add views of its best network: ``mirror`` and ``shift`` for images, or a dict from names
             to your own functions of a batch of inputs.
+        heads: Then add simple classifiers on that network's embeddings, and on those of a pretrained start.
+            ``neighbours`` adds one more, which stores every training row's embedding.
         fold: One of `Folds`. The run's members join when its last fold has finished.
         metric: What `keep` and the choice among means go by, as for `Glued`.
     """
@@ -83,6 +85,7 @@ class Harvest(Callback):
         classes: Iterable[ClassName] | None = None,
         average: bool = False,
         views: Any = None,
+        heads: bool | str = False,
         fold: Fold | None = None,
         metric: Metric | None = None,
     ) -> None:
@@ -96,6 +99,7 @@ class Harvest(Callback):
             kind=kind,
             average=average,
             views=views,
+            heads=heads,
             fold=fold,
             metric=metric,
         )

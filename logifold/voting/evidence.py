@@ -65,6 +65,8 @@ class Evidence:
         out_of_fold: Whether each row was answered by one fold's model, and new rows are answered by others.
         weights: (rows,) on the CPU, how much each row counts in the glued vote's fit. They are positive.
         runs: Per chart, the training run that it came from. One that is not listed is a run of its own.
+        heads: The charts that are heads on another's embeddings.
+        distances: Those of them whose largest logit tells how near a row lies to their training rows.
     """
 
     atlas: Atlas
@@ -76,6 +78,8 @@ class Evidence:
     out_of_fold: bool = False
     weights: Tensor | None = None
     runs: Mapping[str, str] = field(default_factory=dict)
+    heads: frozenset[str] = frozenset()
+    distances: frozenset[str] = frozenset()
 
     def rows(self, mask: Tensor) -> "Evidence":
         """The evidence of the rows in a (rows,) mask."""

@@ -29,8 +29,8 @@ def choose_parent(society: Society, name: str | None, training: Training) -> Mem
             f"A parent needs stored weights, and {listing(names) or 'the society'} has none. "
             "Harvest with weights=True, or add the model itself."
         )
-    # A view has its parent's weights, and a child of it would see all its inputs changed.
-    able = [name for name in able if members[name].role != "view"] or able
+    # A view or a head has its parent's weights, so that is the one to train further.
+    able = [name for name in able if members[name].is_own_network] or able
     ranked = rank(society.evidence(able).sound(), "loss", Goal(check_metric(training.metric)))
     return members[Runner(society, training.build).runnable(ranked or able, most=1)[0]]
 

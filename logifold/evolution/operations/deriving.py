@@ -1,4 +1,4 @@
-"""Means of weights and views, for a run that is stored already."""
+"""Means of weights, views and heads, for a run that is stored already."""
 
 from __future__ import annotations
 
@@ -83,6 +83,27 @@ def add_views(
     return training.on_rank_zero(add)
 
 
+@register("head", sentence="is a head on the embeddings of", training_settings=["training"])
+def add_heads(society: Society, training: engine.Training, parent: str | None = None) -> list[Member]:
+    """Add heads on a run's best network, as ``Harvest(heads=True)`` does. Nothing is trained.
+
+    Args:
+        parent: A member or a run. By default the best active network.
+    """
+    from logifold.society import heads
+
+    def add() -> list[Member]:
+        best = engine.choose_parent(society, parent, training)
+        joined = heads.add_heads(_candidates(society, training, [best]), best)
+        if not joined:
+            raise LogifoldError(
+                f"{best.name!r} has no embeddings that tell its classes apart, so it gets no head."
+            )
+        return joined
+
+    return training.on_rank_zero(add)
+
+
 def _candidates(society: Society, training: engine.Training, members: Sequence[Member]) -> Candidates:
     from logifold.members.runner import Runner
     from logifold.society.candidates import Candidates
@@ -90,7 +111,9 @@ def _candidates(society: Society, training: engine.Training, members: Sequence[M
     for member in members:
         if member.n_folds or member.weights is None:
             reason = "is the mean of folds, each with rows of its own" if member.n_folds else "has no weights"
-            raise LogifoldError(f"{member.name!r} {reason}. Give `average` or `views` to Harvest instead.")
+            raise LogifoldError(
+                f"{member.name!r} {reason}. Give `average`, `views` or `heads` to Harvest instead."
+            )
     training.read_labels(society, optional=True)
     runner = Runner(society, training.build, device=training.ranks.strategy.root_device)
     for member in members:

@@ -111,7 +111,7 @@ class _Evolution:
         return list(best.values())
 
     def _can_be_parent(self, member: Member) -> bool:
-        if member.role == "view":
+        if not member.is_own_network:
             return False
         with suppress(LogifoldError):
             return self._runner.obstacle(member) is None

@@ -15,7 +15,7 @@ from logifold.voting.decider import Opinion
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued import correction
 from logifold.voting.glued.scarce import find_fallbacks
-from logifold.voting.glued.signals import MeanLogits, signal_shares
+from logifold.voting.glued.signals import MeanLogits, nearness_weights, signal_shares
 from logifold.voting.glued.terms import LONG_ROW, Reading
 from logifold.voting.glued.trust import fit_trust
 from logifold.voting.outputs import LazyLogits, Logits, chunks, count_rows, is_normalised, read_once
@@ -26,7 +26,7 @@ from logifold.voting.targets import Targets, owners
 from logifold.voting.vote import Reasons, Vote
 
 #: Raised whenever the same evidence would give other buffers, so that saved fits go stale.
-ALGORITHM = 8
+ALGORITHM = 9
 #: Values that the correction's fit may hold. Rows beyond them are left out, at random.
 CORRECTION_VALUES = 2**25
 #: The rows that each fit takes at most, when a metric is tuned on rows that the fit has not seen.
@@ -68,8 +68,8 @@ class Glued(CertifiedRule, rival=True):
         on_shift: ``accept`` keeps accepting rows in a pass whose shift endangers the promise.
 
     Attributes:
-        voters: The charts with any weight, or with a say on a class that the others would veto. No other
-            chart is read.
+        voters: The charts with any weight, with a say on a class that the others would veto, or that
+            tell strangers. No other chart is read.
     """
 
     name = "glued"
@@ -82,6 +82,7 @@ class Glued(CertifiedRule, rival=True):
     vetoed: Tensor  # (classes,) mask, see `find_fallbacks`
     fallback: Tensor  # (charts,) mask
     normalised: Tensor  # (charts,) mask, see `is_normalised`
+    nearness: Tensor  # (charts,), see `nearness_weights`
     _declared_correction: Tensor  # the correction with the outputs in the order that they come in
 
     def signature(self) -> dict[str, Any] | None:
@@ -108,6 +109,10 @@ class Glued(CertifiedRule, rival=True):
         self.register_buffer("fallback", torch.tensor([name in fallbacks for name in names]))
         normalised = [name in weighted and is_normalised(fitting.logits[name]) for name in names]
         self.register_buffer("normalised", torch.tensor(normalised))
+        nearness = nearness_weights(
+            fitting, dict(zip(names, self.weights[:, :3].sum(1).tolist(), strict=True))
+        )
+        self.register_buffer("nearness", torch.tensor([nearness.get(name, 0.0) for name in names]))
         self._arrange()
         self._correct(fitting)
         self.certify(self._opinion, evidence, lambda rows: cross_fitted(plain_glued, rows, most=TUNING_ROWS))
@@ -154,7 +159,9 @@ class Glued(CertifiedRule, rival=True):
         self._scale = dict(zip(names, self.scales.tolist(), strict=True))
         self._weights = dict(zip(names, self.weights.tolist(), strict=True))
         self._fallbacks = list(compress(names, self.fallback.tolist()))
-        self.voters = tuple(name for name in names if any(self._weights[name]) or name in self._fallbacks)
+        self._nearness = dict(zip(names, self.nearness.tolist(), strict=True))
+        needed = {name for name in names if any(self._weights[name]) or self._nearness[name]}
+        self.voters = tuple(sorted(needed.union(self._fallbacks)))
         normalised = set(compress(names, self.normalised.tolist()))
         places: dict[Targets, Place] = {}
         self._voters: dict[str, _Voter] = {}
@@ -198,6 +205,8 @@ class Glued(CertifiedRule, rival=True):
             self._add_ballot(scores, reading, self._weights[name], voter.place)
             if self.correction.numel():
                 scores.addmm_(self._declared_correction[:, voter.columns].float(), reading.roots())
+            if self._nearness[name]:
+                mean.add_nearness(reading.peak * (self._nearness[name] / self._scale[name]))
             if name in self._signal_shares:
                 top = reading.lead if voter.normalised else reading.peak
                 gap = self._by_class(reading.gap, voter.place) if self.atlas.is_complete(name) else None
