@@ -47,7 +47,9 @@ class Embedding:
         def read(key: str, argument: Any, _: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
             heard.setdefault(key, arguments[argument] if isinstance(argument, int) else keywords[argument])
 
-        arguments_read = {" last": [self.last, 0]} | ({" padding": self.padding} if self.padding else {})
+        arguments_read: dict[str, list[Any]] = {" last": [self.last, 0]} | (
+            {" padding": self.padding} if self.padding else {}
+        )
         with ExitStack() as stack:
             for path, _ in self.blocks:
                 stack.enter_context(listening(network.get_submodule(path), partial(hear, path)))
@@ -77,78 +79,82 @@ def _pooled(values: Tensor, axis: int, is_token: Tensor | None) -> Tensor:
     return values.where(is_token[..., None], 0).sum(1) / is_token.sum(1, keepdim=True).clamp(min=1)
 
 
+@dataclass(frozen=True)
+class _Call:
+    """One call of a layer: the tensors that it was given, and the shape of the first that it returned."""
+
+    path: str
+    layer: Any
+    given: dict[Any, Tensor]
+    shape: tuple[int, ...]
+
+
+def _calls(network: nn.Module, run: Callable[[], Tensor]) -> tuple[list[_Call], Tensor]:
+    """The layers' calls in the order in which they end, and the (rows, outputs)."""
+    calls = []
+
+    def hear(path: str, layer: nn.Module, arguments: Any, keywords: dict[str, Any], result: Any) -> None:
+        given = {}
+        for key, value in (*enumerate(arguments), *keywords.items()):
+            if isinstance(value, Tensor) and not value.is_nested:
+                # Only masks are read, and holding every activation would fill the memory.
+                given[key] = value if value.ndim == 2 else value.to("meta")
+        for first in tensors_in(result)[:1]:
+            shape = (first.size(0), 1, first.size(2)) if first.is_nested else tuple(first.shape)
+            calls.append(_Call(path, layer, given, shape))
+
+    paths = {layer: path for path, layer in reversed(plain_layers(network).items())}
+    with ExitStack() as stack:
+        for layer, path in paths.items():
+            if hasattr(layer, "forward") and not isinstance(layer, torch.jit.ScriptModule):
+                stack.enter_context(listening(layer, partial(hear, path, layer)))
+        return calls, run()
+
+
 def find_embedding(network: nn.Module, run: Callable[[], Tensor]) -> Embedding | None:
     """Watch one ``run``, which gives (rows, outputs). There is none unless a layer of weights makes those."""
-    layers = {layer: path for path, layer in reversed(plain_layers(network).items())}
-    calls: list[tuple[str, dict[Any, Any], torch.Size | None]] = []
-
-    def hear(path: str, arguments: Any, keywords: dict[str, Any], result: Any) -> None:
-        first = next(iter(tensors_in(result)), None)
-        shape = (
-            None
-            if first is None
-            else torch.Size([first.size(0), 1, first.size(2)])
-            if first.is_nested
-            else first.shape
-        )
-        given = dict(enumerate(arguments)) | keywords
-        # Only masks and the last layer's input are needed, and holding the others would fill the memory.
-        small = {key: each for key, each in given.items() if isinstance(each, Tensor) and not each.is_nested}
-        calls.append(
-            (path, {key: each if each.ndim == 2 else each.to("meta") for key, each in small.items()}, shape)
-        )
-
-    with ExitStack() as stack:
-        for layer, path in layers.items():
-            if hasattr(layer, "forward") and not isinstance(layer, torch.jit.ScriptModule):
-                stack.enter_context(listening(layer, partial(hear, path)))
-        outputs = run()
-    n_rows = len(outputs)
-    counts = Counter(path for path, *_ in calls)
-    single = {
-        path: (given, shape)
-        for path, given, shape in calls
-        if counts[path] == 1 and shape and shape[0] == n_rows
-    }
-    by_path = {path: layer for layer, path in layers.items()}
-    lasts = [
-        path
-        for path, (given, _) in single.items()
-        if isinstance(by_path[path], _LAST_LAYERS)
-        and 0 in given
-        and len(by_path[path].weight) == outputs[0].numel()
-        and (given[0].ndim == 2 or not isinstance(by_path[path], nn.Linear))
-    ]
-    if not lasts or (width := single[lasts[-1]][0][0].shape[1]) > 2 * WIDEST:
+    calls, outputs = _calls(network, run)
+    counts = Counter(call.path for call in calls)
+    single = [call for call in calls if counts[call.path] == 1 and call.shape[:1] == (len(outputs),)]
+    places = [place for place, call in enumerate(single) if _gives_scores(call, outputs[0].numel())]
+    if not places:
         return None
-    earlier = list(single)[: list(single).index(lasts[-1])]
-    if not any(next(by_path[path].parameters(), None) is not None for path in earlier):
+    *earlier, last = single[: places[-1] + 1]
+    widths = [last.given[0].shape[1]]
+    if widths[0] > 2 * WIDEST or not any(map(_size, earlier)):
         return None
-    blocks = {path: _feature_axis(by_path[path], single[path][1]) for path in _blocks(earlier, by_path)}
-    blocks = {path: axis for path, axis in blocks.items() if axis and single[path][1][axis] <= WIDEST}
-    widths = [width, *(single[path][1][axis] for path, axis in blocks.items())]
-    return Embedding(
-        lasts[-1], [list(pair) for pair in blocks.items()], widths, _padding(calls, by_path, n_rows)
-    )
+    blocks = []
+    for call in _blocks(earlier):
+        axis = _feature_axis(call.layer, call.shape)
+        if axis is not None and call.shape[axis] <= WIDEST:
+            blocks.append([call.path, axis])
+            widths.append(call.shape[axis])
+    return Embedding(last.path, blocks, widths, _padding(calls, len(outputs)))
 
 
-def _blocks(paths: list[str], layers: dict[str, nn.Module]) -> list[str]:
+def _gives_scores(call: _Call, width: int) -> bool:
+    if not isinstance(call.layer, _LAST_LAYERS) or 0 not in call.given or len(call.layer.weight) != width:
+        return False
+    return call.given[0].ndim == 2 or not isinstance(call.layer, nn.Linear)
+
+
+def _size(call: _Call) -> int:
+    return sum(weight.numel() for weight in call.layer.parameters())
+
+
+def _blocks(calls: list[_Call]) -> list[_Call]:
     """Some of the siblings of one class that hold most of the weights, such as a transformer's layers."""
-    families: dict[tuple[str, type], list[str]] = defaultdict(list)
-    for path in paths:
-        if not isinstance(layers[path], nn.Embedding):
-            families[path.rpartition(".")[0], type(layers[path])].append(path)
-
-    def weight(family: list[str]) -> int:
-        return min(len(family), 4) * sum(
-            each.numel() for path in family for each in layers[path].parameters()
-        )
-
-    family = max(families.values(), key=weight, default=[])
-    return list(dict.fromkeys(family[max(round(depth * len(family)), 1) - 1] for depth in DEPTHS if family))
+    families: dict[tuple[str, type], list[_Call]] = defaultdict(list)
+    for call in calls:
+        if not isinstance(call.layer, nn.Embedding):
+            families[call.path.rpartition(".")[0], type(call.layer)].append(call)
+    # Many blocks tell more of the depths than one or two that hold them.
+    family = max(families.values(), key=lambda each: min(len(each), 4) * sum(map(_size, each)), default=[])
+    places = {max(round(depth * len(family)), 1) - 1 for depth in DEPTHS}
+    return [call for place, call in enumerate(family) if place in places]
 
 
-def _feature_axis(block: nn.Module, shape: Any) -> int | None:
+def _feature_axis(block: nn.Module, shape: tuple[int, ...]) -> int | None:
     """The axis that is as wide as the block's last weights, the channels if it ends in a convolution."""
     weights = [each for each in block.parameters() if each.ndim]
     matrices = [each for each in weights if each.ndim > 1]
@@ -157,17 +163,19 @@ def _feature_axis(block: nn.Module, shape: Any) -> int | None:
     return next((axis for axis in axes if 0 < axis < len(shape) and shape[axis] in sizes), None)
 
 
-def _padding(calls: list[Any], layers: dict[str, nn.Module], n_rows: int) -> list[Any] | None:
+def _padding(calls: list[_Call], n_rows: int) -> list[Any] | None:
     """A (rows, tokens) mask that a layer is given by name, or else the ids of an embedding with padding."""
     tables = [
-        (path, key, value) for path, given, _ in calls for key, value in given.items() if value.ndim == 2
+        (call, key, value)
+        for call in calls
+        for key, value in call.given.items()
+        if value.ndim == 2 and len(value) == n_rows
     ]
-    tables = [(path, key, value) for path, key, value in tables if len(value) == n_rows]
     # The outermost come last. Those are the user's own, which inner layers may turn into other forms.
-    for path, key, value in reversed(tables):
-        if "mask" in str(key) and bool(((value == 0) | (value == 1)).all()) and path:
-            return [path, key, int("padding" in key)]
-    for path, key, _ in tables:
-        if isinstance(layer := layers[path], nn.Embedding) and layer.padding_idx is not None:
-            return [path, key, layer.padding_idx]
+    for call, key, value in reversed(tables):
+        if "mask" in str(key) and bool(((value == 0) | (value == 1)).all()):
+            return [call.path, key, int("padding" in key)]
+    for call, key, _ in tables:
+        if isinstance(call.layer, nn.Embedding) and call.layer.padding_idx is not None:
+            return [call.path, key, call.layer.padding_idx]
     return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -196,9 +197,8 @@ class Embedded(nn.Module):
         self.head = head
 
     def forward(self, batch_of_inputs: Any) -> Tensor:
-        return self.head(
-            self.embedding.of(self.network, lambda: call_network(self.network, batch_of_inputs, self.call))
-        )
+        run = partial(call_network, self.network, batch_of_inputs, self.call)
+        return self.head(self.embedding.of(self.network, run))
 
 
 def embedded(

@@ -175,7 +175,8 @@ def _join(society: Membership, run: str, ids: list[str], keep: Keep) -> str:
         offer(members, next(fold[position] for fold in epochs if position in fold))
     derived = [{member.tag: member for member in fold if member.is_derived} for fold in folds]
     for tag, leader in derived[0].items():
-        if all(tag in fold for fold in derived):
+        # A head may have left a rare class out in one fold alone.
+        if all(tag in fold and fold[tag].targets == leader.targets for fold in derived):
             offer([fold[tag] for fold in derived], leader)
     return run_id
 
@@ -193,7 +194,11 @@ def _whole(members: list[Member]) -> Member:
     """One member of each fold's."""
 
     def manner(member: Member) -> list[Any]:
-        return [member.targets, member.head, [(body.network, body.steps) for body in member.bodies]]
+        return [
+            member.targets,
+            member.head,
+            [(body.network | {"sizes": None}, body.steps) for body in member.bodies],
+        ]
 
     first = members[0]
     for number, other in enumerate(members):

@@ -70,7 +70,7 @@ class Embedder:
         """``None`` where no embedding can be found. ``inputs`` is any batch."""
         embedder = cls(runner, member, runner.networks.put(member.body, weights), Embedding(""))
         embedding = find_embedding(embedder.network, embedder._running(few_rows(member.body, inputs)))
-        return embedding and replace(embedder, embedding=embedding)
+        return None if embedding is None else replace(embedder, embedding=embedding)
 
     def _running(self, inputs: Any) -> Callable[[], Tensor]:
         @torch.no_grad()
