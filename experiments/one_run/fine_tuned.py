@@ -169,7 +169,7 @@ def measure(setting: Setting, seed: int, images: Path, text: Path) -> dict[str, 
         val.sort(key=lambda row: len(row[0]))
     # Sentences of like length share a batch, which saves most of the padding.
     order = sorted(range(len(new)), key=lambda row: len(new[row][0]))
-    batched = partial(DataLoader, batch_size=32, collate_fn=collator(setting))
+    batched: Any = partial(DataLoader, batch_size=32, collate_fn=collator(setting))
     inputs = [batch[0] for batch in batched([new[row] for row in order])]
     back = torch.tensor(order).argsort()
 
@@ -192,7 +192,7 @@ def measure(setting: Setting, seed: int, images: Path, text: Path) -> dict[str, 
     heads = [name for name in by_accuracy if members[name].role == "head"]
     shared = shares({name: member.body for name, member in members.items()})
     best = shared["run/head-means"].key
-    rules = {
+    rules: dict[str, Any] = {
         "epochs_and_means": society.fit(committee=[name for name in members if name not in heads]),
         "one_pass": society.fit(committee=[name for name, share in shared.items() if share.key == best]),
         "vote": society.fit(),

@@ -151,4 +151,10 @@ class Feed:
         )
 
     def _ordered(self, column: list[Any]) -> list[Any]:
+        rows = planned_rows(self.loader)
+        if rows is not None and len(rows) != len(column):
+            raise LogifoldError(
+                f"The data set has {len(rows):,} items with {len(column):,} labels among them. Each item "
+                "must be one row with one class, where the nodes of a graph or the words of a text are many."
+            )
         return [column[row] for row in self.in_order(torch.arange(len(column))).tolist()]

@@ -1,6 +1,7 @@
 """The modules in which members take turns, and the weights that stay loaded within a bounded memory."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,17 @@ from torch import Tensor, nn
 from logifold.files import fingerprint
 from logifold.members.member import Body, References, Weights
 from logifold.models.building import Build, build_network
-from logifold.models.state import Shell, unpruned
+from logifold.models.hooks import overrides, replaying
+from logifold.models.state import Shell, plain_key, unpruned
+
+
+def _set_up(network: nn.Module) -> None:
+    """Let a module that lacks layers make them in Lightning's ``setup``, which may also load its data."""
+    for module in [module for module in network.modules() if overrides(module, "setup")]:
+        # The user's own code runs here. If it fails, the missing layers are named.
+        with suppress(Exception), replaying(module):
+            module.setup("fit")  # type: ignore[operator]
+    network.eval()
 
 
 class Networks:
@@ -38,6 +49,8 @@ class Networks:
         # Making a network draws random weights, which must not shift the caller's seeded stream.
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             network = build_network(body.network, self.build).eval()
+            if body.weights and not body.weights.keys() <= set(map(plain_key, network.state_dict())):
+                _set_up(network)
         body.call.require_fit(network)
         return network
 

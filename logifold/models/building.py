@@ -189,8 +189,6 @@ def own_copy(network: nn.Module, is_fresh: bool = False) -> nn.Module:
         network = copy_network(network)
     if overrides(network, "configure_model"):
         network.configure_model()  # type: ignore[operator]
-    if overrides(network, "setup") and next(network.parameters(), None) is None:
-        network.setup("fit")  # type: ignore[operator]
     return network
 
 

@@ -97,6 +97,9 @@ def call_network(network: nn.Module, inputs: Any, call: Call = Call(), blank: in
         return _scores(network, inputs, call)
     assert call.layout is not None
     is_plain = call.hooks is None and not call.replays
+    if is_plain and isinstance(inputs, Tensor) and call.arguments == [[0, call.layout.inputs[0][1]]]:
+        # The usual case needs no batch around its one tensor.
+        return _scores(network, inputs, replace(call, arguments=None))
     if is_plain and isinstance(inputs, Mapping) and isinstance(call.layout.inputs[0][0], int):
         # Keywords for the inputs of a tuple, which only the signature can place.
         return _scores(network, inputs, replace(call, arguments=None))

@@ -79,7 +79,7 @@ def _pooled(values: Tensor, axis: int, is_token: Tensor | None) -> Tensor:
     return values.where(is_token[..., None], 0).sum(1) / is_token.sum(1, keepdim=True).clamp(min=1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Call:
     """One call of a layer: the tensors that it was given, and the shape of the first that it returned."""
 
@@ -121,7 +121,7 @@ def find_embedding(network: nn.Module, run: Callable[[], Tensor]) -> Embedding |
         return None
     *earlier, last = single[: places[-1] + 1]
     widths = [last.given[0].shape[1]]
-    if widths[0] > 2 * WIDEST or not any(map(_size, earlier)):
+    if widths[0] > 2 * WIDEST or not any(map(_size, calls[: calls.index(last)])):
         return None
     blocks = []
     for call in _blocks(earlier):

@@ -30,6 +30,7 @@ Form = dict[str, Any]
 #: integers for the items of a tuple, and strings for those of a dict.
 Selection = list[list[Any]]
 
+_LONGEST_TUPLE = 7
 UNPACK = "unpack=lambda batch: (inputs, labels)"
 
 
@@ -62,18 +63,29 @@ def _has_form(part: Any, form: Form) -> bool:
     items = items_of(part)
     inner = _inner(form)
     if "list" in form:
-        return items.keys() == inner.keys() and all(_has_form(items[key], inner[key]) for key in inner)
+        # A long list has an item for each row, such as an image of its own size, and any number will do.
+        forms = (
+            dict.fromkeys(items, inner[0])
+            if len(inner) > _LONGEST_TUPLE and isinstance(part, list | tuple)
+            else inner
+        )
+        return items.keys() == forms.keys() and all(_has_form(items[key], forms[key]) for key in forms)
     return not inner or bool(items.keys() & inner.keys())
 
 
-def _blank(form: Form, n_rows: int, value: int) -> Any:
-    """A placeholder of a form."""
+def _blank(form: Form, n_rows: int, value: int, skipped: Sequence[Path] = ()) -> Any:
+    """A placeholder of a form, with nothing at the ``skipped`` paths."""
+    if not all(skipped):
+        return None
     if "tensor" in form:
         return torch.full((n_rows, *form["shape"]), value, dtype=getattr(torch, form["tensor"]))
     if "column" in form:
         # In a traced graph the number of rows is a symbol.
         return ["x" * value if form["column"] == "text" else value] * (n_rows if type(n_rows) is int else 1)
-    items = {key: _blank(inner, n_rows, value) for key, inner in _inner(form).items()}
+    items = {
+        key: _blank(inner, n_rows, value, [path[1:] for path in skipped if path[0] == key])
+        for key, inner in _inner(form).items()
+    }
     if form.get("fields"):
         return namedtuple("Batch", form["fields"])(*items.values())
     if "list" in form:
@@ -165,6 +177,8 @@ class Layout:
 
         Anything else is returned as it is, for the network to take or refuse.
         """
+        if isinstance(given, Tensor) and [key for key, _ in self.inputs] == [None]:
+            return given
         if self.are_inputs(given):
             is_named = isinstance(self.inputs[0][0], str)
             return select(given, [[key, [key]] for key, _ in self.inputs]) if is_named else given
@@ -187,7 +201,7 @@ class Layout:
         tensors = tensors_in(inputs)
         # A traced graph keeps a shape free, where `len` would fix it.
         n_rows = tensors[0].shape[0] if tensors and tensors[0].ndim else _column_length(inputs)
-        batch = _blank(self.form, n_rows, value)
+        batch = _blank(self.form, n_rows, value, [path for _, path in self.inputs])
         items = {None: inputs} | items_of(inputs)
         for key, path in self.inputs:
             if key not in items:

@@ -577,6 +577,69 @@ class ConfiguresItsModel(Base):
 
 
 @shape
+class MakesItsHeadInSetup(Base):
+    def setup(self, stage):
+        self.head = nn.Linear(3, 3)
+
+    def forward(self, inputs):
+        return self.head(self.net(inputs))
+
+
+@shape
+class ListOfSequences(Base):
+    exports = False
+
+    @staticmethod
+    def collate(rows):
+        sequences = [inputs.expand(2 + row % 3, 6) for row, (inputs, _) in enumerate(rows)]
+        return {"sequences": sequences, "label": torch.stack([label for _, label in rows])}
+
+    @staticmethod
+    def inputs(batch):
+        return batch["sequences"]
+
+    def judge(self, batch):
+        return with_loss(self(torch.stack([each.mean(0) for each in batch["sequences"]])), batch["label"])
+
+
+@shape
+class MeanOfCrops(Base):
+    @staticmethod
+    def item(inputs, label):
+        return torch.stack([inputs, 0.9 * inputs]), label[None]
+
+    def judge(self, batch):
+        rows, crops, _ = batch[0].shape
+        return with_loss(self(batch[0].view(-1, 6)).view(rows, crops, -1).mean(1), batch[1].squeeze(1))
+
+
+@shape
+class PackedSequences(Base):
+    exports = False
+
+    def __init__(self):
+        super().__init__()
+        self.recurrent = nn.GRU(6, 6, batch_first=True)
+
+    @staticmethod
+    def item(inputs, label):
+        return inputs.expand(3, 6), 1 + int(inputs[5] > 0), label
+
+    @staticmethod
+    def inputs(batch):
+        return batch[0], batch[1]
+
+    def forward(self, steps, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(
+            steps, lengths.tolist(), batch_first=True, enforce_sorted=False
+        )
+        return self.net(self.recurrent(packed)[1][0])
+
+    def judge(self, batch):
+        return with_loss(self(*batch[:2]), batch[2])
+
+
+@shape
 class Lazy(Base):
     def __init__(self):
         super().__init__()

@@ -184,6 +184,15 @@ class Regression(MultiLabel):
         return self(batch[0]), functional.mse_loss(self(batch[0]), batch[1])
 
 
+class Nodes(Base):
+    """Each item is a whole graph, whose nodes have the labels."""
+
+    @staticmethod
+    def collate(rows):
+        inputs, labels = torch.utils.data.default_collate(rows)
+        return inputs.repeat(2, 1), labels.repeat(2)
+
+
 class ShowsNothing(shapes.NoForward):
     def validation_step(self, batch, batch_idx):
         pass
@@ -196,6 +205,7 @@ class ShowsNothing(shapes.NoForward):
         (MarginThroughAList, {}, "depend on the labels"),
         (MultiLabel, {}, "Multi-label data and regression"),
         (Regression, {}, "Multi-label data and regression"),
+        (Nodes, {}, "90 items with 180 labels"),
         (ShowsNothing, {}, "shows no scores.*`outputs`"),
         (shapes.Pair, {"outputs": "nett"}, "'nett', which is no submodule"),
     ],
