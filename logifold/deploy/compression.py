@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from os import PathLike
@@ -29,11 +29,13 @@ from logifold.voting.cross_fitting import cross_fitted
 from logifold.voting.decider import Decider, Opinion
 from logifold.voting.evidence import Evidence
 from logifold.voting.glued.rule import plain_glued
+from logifold.voting.goal import Goal
 from logifold.voting.metrics import mean_area
 from logifold.voting.operating_point import OperatingPoint, find_operating_point
 from logifold.voting.outputs import take_rows
 from logifold.voting.rule import Rule
 from logifold.voting.rules import DEFAULT_RULE, make_rule
+from logifold.voting.scores import paired_metric_interval
 from logifold.voting.tuning import fit_decision
 
 DEFAULT_LOSS = 0.001
@@ -44,6 +46,41 @@ SEARCH_VALUES = 2**24
 MIN_ROWS = 20
 #: The sets of labels on which an area under a curve is expected.
 AREA_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What a cascade is to meet, as `compress` takes it. One that makes no sense is refused at once."""
+
+    loss: float | None = None
+    budget: float | None = None
+    batch: int = 1024
+
+    def __post_init__(self) -> None:
+        if self.loss is not None and self.budget is not None:
+            raise LogifoldError(
+                "Give `loss` or `budget`, not both. The result lists what the other comes to."
+            )
+        if self.loss is not None and not (isinstance(self.loss, Real) and 0 <= self.loss <= 0.1):
+            raise LogifoldError(
+                f"`loss` is a fraction from 0 to 0.1, such as 0.003 for 0.3 points, not {self.loss!r}."
+            )
+        if self.budget is not None and not (isinstance(self.budget, Real) and self.budget > 0):
+            raise LogifoldError(f"`budget` must be a positive number of milliseconds, not {self.budget!r}.")
+        if not isinstance(self.batch, int) or self.batch < 1:
+            raise LogifoldError(f"`batch` must be a whole number from 1, not {self.batch!r}.")
+
+    @property
+    def allowed_loss(self) -> float:
+        """The loss, or the default one."""
+        return DEFAULT_LOSS if self.loss is None else self.loss
+
+    def plain(self) -> dict[str, Any]:
+        """As JSON can hold it, which it cannot NumPy's numbers."""
+        limits = {"loss": self.loss, "budget": self.budget}
+        return {key: float(value) for key, value in limits.items() if value is not None} | {
+            "batch": self.batch
+        }
 
 
 @dataclass(frozen=True)
@@ -122,8 +159,46 @@ def compress(
     """
     society = society if isinstance(society, Society) else Society(society)
     check_name(name, "committee")
-    check_goal(loss, budget, batch)
-    if (rule := make_rule(rule)).compressed(()) is None:
+    aim = Aim(loss, budget, batch)
+    result, stages = find_cascade(
+        society,
+        inputs,
+        name,
+        aim,
+        rule,
+        committee=committee,
+        build=build,
+        device=device,
+        costs=costs,
+        seed=seed,
+    )
+    if budget is None and result.chosen.loss > aim.allowed_loss:
+        scale, unit = (1, "in log loss") if result.metric == "log_loss" else (100, "points")
+        warnings.warn(
+            f"No cascade found loses as little as {scale * aim.allowed_loss:g} {unit}. The most accurate is "
+            f"kept, and is expected to lose {scale * result.chosen.loss:.2g}.",
+            stacklevel=2,
+        )
+    save_cascade(society, name, stages, aim=aim.plain())
+    return result
+
+
+def find_cascade(
+    society: Society,
+    inputs: Any,
+    name: str,
+    aim: Aim,
+    rule: str | Rule,
+    *,
+    committee: Committee,
+    build: Build | None,
+    device: str | torch.device,
+    costs: Mapping[str, float] | None = None,
+    seed: int = 0,
+    is_sparing: bool = False,
+) -> tuple[Compression, list[Stage]]:
+    """`compress`, with nothing saved. If it ``is_sparing``, the labels must bear out each further member."""
+    if (rule := make_rule(rule, society.metric)).compressed(()) is None:
         raise LogifoldError(
             "A cascade imitates the glued vote, and no other. Leave `rule` out, or pass a Glued."
         )
@@ -141,23 +216,36 @@ def compress(
             raise LogifoldError("`inputs` must be one batch of raw inputs, as `LogifoldModule` is called on.")
         evidence, measured = _timed(society, committee, inputs, build, check_device(device))
     else:
-        evidence = society.evidence(committee).sound()
+        evidence = society.evidence(society.candidates(committee)).sound()
         measured = _given_costs(society, list(evidence.atlas.charts), costs)
     sample, teacher = teacher_sample(evidence.distinct().for_choosing(), seed)
     decision = fit_decision(goal, sample, teacher, lambda: teacher)
     point = find_operating_point(sample, teacher)
     if point and goal.keeps_operating_point:
         decision = point.decision(teacher)
-    options = search(sample, teacher, measured, batch, decision, goal.reads_probabilities)
+    options = search(sample, teacher, measured, aim.batch, decision, goal.reads_probabilities)
     if goal.metric in ("roc_auc", "average_precision"):
         options = _by_area(options, sample, teacher, goal.name)
 
-    def judge(probabilities: Tensor) -> float:
+    def read(probabilities: Tensor) -> Tensor:
         vote = Decider(sample.atlas, decision)(Opinion(probabilities))
-        judged = goal.judge(sample.labels, goal.read(vote.probabilities, vote.prediction), society.classes)
+        return goal.read(vote.probabilities, vote.prediction)
+
+    def judge(probabilities: Tensor) -> float:
+        judged = goal.judge(sample.labels, read(probabilities), society.classes)
         return -judged if goal.metric == "log_loss" else judged
 
-    chosen = _choose(options, DEFAULT_LOSS if loss is None else loss, budget, goal.name)
+    chosen = _choose(options, aim.allowed_loss, aim.budget)
+    if is_sparing:
+        # Plain accuracy would favour whichever cascade finds least of the rare classes.
+        judged_by = (
+            Goal("balanced_accuracy")
+            if point and goal.metric is None and goal.keeps_operating_point
+            else goal
+        )
+        chosen = _fewest_members(
+            options, chosen, lambda option: read(_probabilities(option, sample)), judged_by, sample
+        )
 
     def describe(option: Option) -> Choice:
         shares = dict(zip(option.order, option.shares, strict=True))
@@ -168,28 +256,13 @@ def compress(
         name=name,
         chosen=describe(chosen),
         choices=[describe(option) for option in _thin(options, chosen)],
-        milliseconds=total_cost(measured, batch),
+        milliseconds=total_cost(measured, aim.batch),
         accuracy=judge(teacher),
         n_members=len(measured),
         n_rows=len(sample.labels),
         metric=goal.name,
     )
-    save_cascade(society, name, _stages_keeping(point, chosen, sample))
-    return result
-
-
-def check_goal(loss: float | None, budget: float | None, batch: int) -> None:
-    """Refuse a goal that makes no sense, before anything is timed."""
-    if loss is not None and budget is not None:
-        raise LogifoldError("Give `loss` or `budget`, not both. The result lists what the other comes to.")
-    if loss is not None and not (isinstance(loss, Real) and 0 <= loss <= 0.1):
-        raise LogifoldError(
-            f"`loss` is a fraction from 0 to 0.1, such as 0.003 for 0.3 points, not {loss!r}."
-        )
-    if budget is not None and not (isinstance(budget, Real) and budget > 0):
-        raise LogifoldError(f"`budget` must be a positive number of milliseconds, not {budget!r}.")
-    if not isinstance(batch, int) or batch < 1:
-        raise LogifoldError(f"`batch` must be a whole number from 1, not {batch!r}.")
+    return result, _stages_keeping(point, chosen, sample)
 
 
 def teacher_sample(evidence: Evidence, seed: int) -> tuple[Evidence, Tensor]:
@@ -264,7 +337,7 @@ def _timed(
 ) -> tuple[Evidence, dict[str, Cost]]:
     """The evidence of the members that can be run, and what each takes."""
     runner = Runner(society, build, device=device)
-    evidence = society.evidence(runner.runnable(society.select(committee))).sound()
+    evidence = society.evidence(runner.runnable(society.candidates(committee))).sound()
     members = society.members
     return evidence, measure_costs(
         Voters(runner, {name: members[name] for name in evidence.atlas.charts}), inputs
@@ -281,7 +354,7 @@ def _given_costs(society: Society, names: list[str], costs: Mapping[str, float])
     return {name: Cost(float(cost)) for name, cost in found.items()}
 
 
-def _choose(options: list[Option], loss: float, budget: float | None, metric: str) -> Option:
+def _choose(options: list[Option], loss: float, budget: float | None) -> Option:
     if not options:
         raise LogifoldError(
             "No cascade was found whose members know every class. Add a complete chart or a filter."
@@ -293,14 +366,23 @@ def _choose(options: list[Option], loss: float, budget: float | None, metric: st
                 f"of {budget:g}. Raise `budget`, or add a cheaper member."
             )
         return [option for option in options if option.cost <= budget][-1]
-    if options[-1].loss > loss:
-        scale, unit = (1, "in log loss") if metric == "log_loss" else (100, "points")
-        warnings.warn(
-            f"No cascade found loses as little as {scale * loss:g} {unit}. The most accurate is kept, and is "
-            f"expected to lose {scale * options[-1].loss:.2g}.",
-            stacklevel=3,
-        )
     return next((option for option in options if option.loss <= loss), options[-1])
+
+
+def _fewest_members(
+    options: list[Option], chosen: Option, answers: Callable[[Option], Tensor], goal: Goal, sample: Evidence
+) -> Option:
+    """The shortest cheaper cascade over which the chosen one gains only noise, or else that one itself."""
+    best_of_size = {len(option.order): option for option in options[: options.index(chosen)]}
+    own = answers(chosen)
+    for size in sorted(size for size in best_of_size if size < len(chosen.order)):
+        shorter = best_of_size[size]
+        least_gain = paired_metric_interval(goal, sample.labels, own, answers(shorter), sample.atlas.classes)[
+            1
+        ]
+        if least_gain <= 0:
+            return shorter
+    return chosen
 
 
 def _thin(options: list[Option], chosen: Option) -> list[Option]:

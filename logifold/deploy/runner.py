@@ -4,13 +4,14 @@ from runner import Committee
 
 answers = Committee("the/folder")(inputs)
 
+If it was exported with a tokenizer, it needs `tokenizers` too, and the inputs may be a list of strings.
 All the arithmetic lies in the graphs. This file loads them, and sends each row where committee.json says.
 """
 
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ FORMAT = 3
 Graph = Callable[[list[np.ndarray]], list[np.ndarray]]
 #: ``ask(stage, rows)`` gives that member's (rows, targets) logits on some positions.
 Ask = Callable[[dict[str, Any], np.ndarray], np.ndarray]
+#: Per file, the keys of the weights that it leaves out, each with the file and key that hold it.
+Borrowed = dict[str, dict[str, list[str]]]
 
 
 class Committee:
@@ -44,20 +47,30 @@ class Committee:
         self.classes = plan["classes"]
         self.batch_size = batch_size
         # The rule's graphs are small and may hold float64, so they stay on the CPU.
-        places = {plan["vote"]: "cpu"}
-        for stage in plan["stages"]:
-            places |= dict.fromkeys([*stage["networks"], stage["head"]], str(device or plan["device"]))
-            places |= dict.fromkeys([stage.get("gate"), stage.get("update")], "cpu")
-        self._graphs = {file: _load(folder / file, place) for file, place in places.items() if file}
+        files = {plan["vote"], *(stage.get(part) for stage in plan["stages"] for part in ("gate", "update"))}
+        self._graphs = _load(folder, files - {None}, "cpu", {})
+        self._load_networks(folder, str(device or plan["device"]))
+
+    def _load_networks(self, folder: Path, device: str) -> None:
+        files = {file for stage in self.plan["stages"] for file in (*stage["networks"], stage["head"])}
+        self._graphs |= _load(folder, files - {None}, device, self.plan["borrowed"])
+        self._tokenizer = None
+        if self.plan["tokenizer"]:
+            from tokenizers import Tokenizer
+
+            self._tokenizer = Tokenizer.from_file(str(folder / self.plan["tokenizer"]))
 
     def __call__(self, inputs: Any = None, **keywords: Any) -> dict[str, Any]:
-        """Vote on an array of inputs, a dict or tuple of arrays, or a whole batch.
+        """Vote on an array of inputs, a dict or tuple of arrays, a whole batch, or a list of strings.
 
         Returns ``names``, ``prediction``, ``confidence`` and ``accepted``, each (rows,), and the
         (rows, classes) ``probabilities``. Where the society's `Vote` has them, there are also the (rows,)
         ``strangeness`` and ``disagreement``, and the (rows, classes) masks ``class_set`` and ``safe_target``.
         """
-        ask, n_rows = self.asker(keywords if inputs is None else inputs)
+        return self.vote(*self.asker(keywords if inputs is None else inputs))
+
+    def vote(self, ask: Ask, n_rows: int) -> dict[str, Any]:
+        """The same answers, from a way to get the members' logits."""
         fields = self.plan["answers"]
         if not n_rows:
             values = [np.zeros((0, *field["shape"]), field["dtype"]) for field in fields.values()]
@@ -73,16 +86,17 @@ class Committee:
         """The (values, rows) state once each stage has answered the rows that its gate lets through."""
         state = np.repeat(np.array(self.plan["start"], np.float32)[:, None], n_rows, axis=1)
         for stage in self.plan["stages"]:
-            rows = np.flatnonzero(self._graphs[stage["gate"]]([state])[0])
+            settings = np.array(stage["settings"], np.float32)
+            rows = np.flatnonzero(self._graphs[stage["gate"]]([settings, state])[0])
             if len(rows):
-                state[:, rows] = self._graphs[stage["update"]]([state.take(rows, axis=1), ask(stage, rows)])[
-                    0
-                ]
+                update = self._graphs[stage["update"]]
+                (state[:, rows],) = update([settings, state.take(rows, axis=1), ask(stage, rows)])
         return state
 
     def asker(self, inputs: Any) -> tuple[Ask, int]:
         """A way to run the members on these inputs, and their number."""
-        arrays = self._arrays(inputs)
+        are_texts = _are_texts(inputs) or (self._tokenizer and isinstance(inputs, list) and not inputs)
+        arrays = self._tokens(inputs) if are_texts else self._arrays(inputs)
         # Per network, its outputs by row, so that members on one body compute it once.
         computed: dict[str, dict[int, tuple[np.ndarray, ...]]] = {}
 
@@ -103,6 +117,18 @@ class Committee:
             return logits
 
         return ask, len(arrays[0])
+
+    def _tokens(self, texts: Any) -> list[np.ndarray]:
+        if self._tokenizer is None:
+            raise ValueError("The inputs are strings, but there is no tokenizer. Export with `tokenizer`.")
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        if not all(map(_is_text, texts)):
+            raise ValueError("The inputs must all be strings, or all pairs of strings.")
+        encodings = self._tokenizer.encode_batch(texts)
+        return [
+            np.array([getattr(encoding, wanted["field"]) for encoding in encodings], wanted["dtype"])
+            for wanted in self.plan["inputs"]
+        ]
 
     def _parts(self, inputs: Any) -> list[Any]:
         """The inputs, from those alone or from their places in a whole batch."""
@@ -143,6 +169,18 @@ class Committee:
         return arrays
 
 
+def _is_text(row: Any) -> bool:
+    """Whether it is a string, or a pair of them."""
+    parts = row if isinstance(row, tuple | list) and len(row) == 2 else [row]
+    return all(isinstance(part, str) for part in parts)
+
+
+def _are_texts(inputs: Any) -> bool:
+    """Whether it is a string, or a list, array or column of texts."""
+    is_column = isinstance(inputs, list | tuple) or getattr(inputs, "ndim", None) == 1
+    return isinstance(inputs, str) or (is_column and _is_text(next(iter(inputs), None)))
+
+
 def _items(batch: Any) -> dict[Any, Any]:
     """A batch's parts. An array has none, even as nested lists of numbers."""
     if isinstance(batch, Mapping):
@@ -158,8 +196,10 @@ def _items(batch: Any) -> dict[Any, Any]:
     return vars(batch) if hasattr(batch, "__dataclass_fields__") else {}
 
 
-def _load(path: Path, device: str) -> Graph:
-    return _load_onnx(path, device) if path.suffix == ".onnx" else _load_torch(path, device)
+def _load(folder: Path, files: set[str], device: str, borrowed: Borrowed) -> dict[str, Graph]:
+    if any(file.endswith(".onnx") for file in files):
+        return {file: _load_onnx(folder / file, device) for file in files}
+    return _load_torch(folder, files, device, borrowed)
 
 
 def _load_onnx(path: Path, device: str) -> Graph:
@@ -180,7 +220,7 @@ def _load_onnx(path: Path, device: str) -> Graph:
     raise ValueError(f"This onnxruntime cannot run on {device!r}. Give another `device`.")
 
 
-def _load_torch(path: Path, device: str) -> Graph:
+def _load_torch(folder: Path, files: set[str], device: str, borrowed: Borrowed) -> dict[str, Graph]:
     import torch
     from torch.export.passes import move_to_device_pass
 
@@ -190,11 +230,16 @@ def _load_torch(path: Path, device: str) -> Graph:
         raise ValueError(f"There is no device {device!r} here. Give another `device`.") from error
     # An older torch (2.9) misnames the inputs in its guards. Without them it still checks the inputs' sizes.
     guarded = torch.__version__ >= "2.14"
-    module = move_to_device_pass(torch.export.load(path), device).module(check_guards=guarded)
+    programs = {file: move_to_device_pass(torch.export.load(folder / file), device) for file in files}
+    for file, program in programs.items():
+        for key, (owner, name) in borrowed.get(file, {}).items():
+            tensor = programs[owner].state_dict[name].detach()
+            is_parameter = isinstance(program.state_dict[key], torch.nn.Parameter)
+            program.state_dict[key] = torch.nn.Parameter(tensor, False) if is_parameter else tensor
 
     @torch.no_grad()
-    def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    def run(module: Any, arrays: list[np.ndarray]) -> list[np.ndarray]:
         outputs = module(*(torch.tensor(array, device=device) for array in arrays))
         return [output.cpu().numpy() for output in (outputs if isinstance(outputs, tuple) else [outputs])]
 
-    return run
+    return {file: partial(run, program.module(check_guards=guarded)) for file, program in programs.items()}
