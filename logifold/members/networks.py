@@ -41,6 +41,8 @@ class Networks:
         self._shells: dict[str, Shell] = {}
         #: Per shell, the digest of each tensor that it holds.
         self._loaded: dict[Shell, dict[str, str]] = {}
+        #: The body that was loaded last, whether it was kept, and its module. A lone voter stays in place.
+        self._last: tuple[Body, bool, nn.Module] | None = None
         self._kept: dict[str, Tensor] = {}
         self._kept_bytes = 0
 
@@ -67,19 +69,23 @@ class Networks:
         """The body's module with weights that are not stored."""
         shell = self.shell(body)
         shell.require_keys(weights)
-        self._loaded.pop(shell, None)
+        self.forget(body)
         shell.load(weights)
         return shell.module
 
     def forget(self, body: Body) -> None:
         """Have the next `load` copy every tensor."""
         self._loaded.pop(self.shell(body), None)
+        self._last = None
 
     def load(self, body: Body, keep: bool = False, layers: list[str] | None = None) -> nn.Module:
         """The body's module with its weights, or with those of some ``layers``.
 
         Only the tensors that differ are copied in, so a frozen body is read once for all its epochs.
         """
+        if self._last is not None and self._last[0] is body and self._last[1] >= keep:
+            return self._last[2]
+        self._last = None
         shell = self.shell(body)
         if body.weights.keys() != shell.slots.keys() and any(key.endswith("_orig") for key in body.weights):
             return self.put(body, unpruned(self.read(body.weights)))
@@ -94,6 +100,8 @@ class Networks:
             loaded |= changed
         if keep:
             self._keep(shell, wanted)
+        if layers is None:
+            self._last = body, keep, shell.module
         return shell.module
 
     def _keep(self, shell: Shell, digests: Mapping[str, str]) -> None:

@@ -272,7 +272,9 @@ class LogifoldModule(LightningModule):
     def _placed_rule(self) -> Rule:
         self._runner.to(self.device)
         # Apple's GPUs have no float64, in which certainties are compared.
-        return self._rules["fitted"].to("cpu" if self.device.type == "mps" else self.device)
+        device = torch.device("cpu") if self.device.type == "mps" else self.device
+        rule = self._rules["fitted"]
+        return rule if rule.device == device else rule.to(device)
 
     def _chunk(self, batches: list[Any], keep: bool = False) -> Chunk:
         precision = nullcontext if keep else self.trainer.precision_plugin.forward_context

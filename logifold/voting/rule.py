@@ -1,6 +1,7 @@
 """The interface that every voting rule has."""
 
 import inspect
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -158,7 +159,8 @@ class Rule(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         """Where the fitted state is."""
-        return next(self.buffers(), next(self.parameters(), torch.empty(0))).device
+        tensor = next(itertools.chain(self.buffers(), self.parameters()), None)
+        return torch.device("cpu") if tensor is None else tensor.device
 
     def values_per_row(self) -> int:
         """Roughly how many values a vote holds for each row, which sets the size of a chunk."""

@@ -53,6 +53,7 @@ class Store:
         self.header_path = path / "society.json"
         self.tensors = TensorStore(path / "tensors")
         self.roster_path = self._named("notes", "roster")
+        self._committees_path = self._named("notes", "committees")
         self._documents: dict[Path, tuple[object, Any]] = {}
         self._known: tuple[object, Scan] = None, ({}, {})
         self._thread = threading.local()
@@ -294,7 +295,7 @@ class Store:
         """Changes whenever the classes, the members or the committees do, and is cheap to ask."""
         folder = self.records
         records = {entry.name: entry.inode() for entry in os.scandir(folder)} if folder.exists() else {}
-        return records, stamp(folder), stamp(self.header_path), stamp(self._named("notes", "committees"))
+        return records, stamp(folder), stamp(self.header_path), stamp(self._committees_path)
 
     def logits(self, member: Member, key: str | None = None) -> Tensor:
         """A member's (rows, targets) logits on the current validation set, or on the one with this key."""
