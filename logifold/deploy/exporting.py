@@ -96,8 +96,8 @@ def export(
         # A society that cannot be written to can still be shipped.
         with suppress(LogifoldError):
             save_cascade(society, EXPORTED, stages, is_exported=True)
-    if promise := fitted.summary().get("promise"):
-        sentences.append(promise["message"])
+    if accepting := fitted.summary().get("promise") or fitted.summary().get("estimated_threshold"):
+        sentences.append(accepting["message"])
     print(*sentences, *[texts] if texts else [], sep="\n")
     return folder
 
@@ -123,6 +123,7 @@ def _contents(
         "classes": society.classes,
         "device": str(device),
         "promise": rule.summary().get("promise"),
+        "estimated_threshold": rule.summary().get("estimated_threshold"),
         "borrowed": {file: keys for file, keys in graphs.borrowed.items() if keys},
         "tokenizer": None,
     }

@@ -66,7 +66,7 @@ class Membership:
         return unpack or partial(split_batch, layouts=list(layouts.values()))
 
     @property
-    def calibration_settings(self) -> tuple[float, int]:
+    def calibration_settings(self) -> tuple[float | None, int]:
         """The share of the validation rows that choose nothing, and the seed that draws them."""
         return self._store.header["calibration"], self._store.header["seed"]
 
@@ -190,6 +190,7 @@ class Membership:
             runs=runs,
             heads=heads,
             distances=distances,
+            share=self.calibration_settings[0],
         )
 
     def select(self, committee: Committee = None) -> list[str]:

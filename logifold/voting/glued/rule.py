@@ -54,7 +54,8 @@ class Glued(CertifiedRule, rival=True):
     and conformal sets on the calibration rows.
 
     Args:
-        confidence: How sure a promise of accuracy must be.
+        confidence: How sure a promise of accuracy must be. With ``None`` nothing is promised, and the
+            threshold for the wanted accuracy is only estimated.
         coverage: How often `Vote.class_set` must hold the label.
         metric: What the answers aim at: ``accuracy``, ``balanced_accuracy``, ``macro_f1``, or a function of
             ``(labels, answers)``, two arrays of class names, that is higher for better answers.
