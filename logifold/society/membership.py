@@ -102,8 +102,11 @@ class Membership:
         if committee is not None:
             return self.select(committee)
         pruning = self.read_note("committees").get("pruning", {})
-        is_exposed = self._store.header["validation"] not in self._store.header.get("unexposed", [])
-        spared = pruning.get("spared", []) if is_exposed else []
+        header = self._store.header
+        spared: set[str] = set()
+        for names, unexposed in [*pruning.get("earlier", []), (pruning.get("spared", []), [])]:
+            if header["validation"] not in [*unexposed, *header.get("unexposed", [])]:
+                spared.update(names)
         return [name for name in self.active if name not in spared]
 
     @property

@@ -3,6 +3,7 @@
 The note of the committees keeps the latest ``pruning``: the ``pools`` of charts that each vote was fitted to,
 the ``state`` for which those hold, and the members that were ``spared`` only by a fit on all rows. No promise
 uses those, but on the validation sets that the header lists as ``unexposed``, which have none of those rows.
+Under ``earlier`` are the spared of each pruning before, with the sets that were unexposed to it.
 """
 
 import warnings
@@ -162,14 +163,16 @@ def _retire(
     store = society._store
     active = [name for name in society.active if name not in unused]
     # One that an earlier pruning spared stays suspect for as long as those rows are in use.
-    earlier = society.read_note("committees").get("pruning", {}).get("spared", [])
-    if store.header["validation"] not in store.header.get("unexposed", []):
-        spared = spared.union(earlier)
+    last = society.read_note("committees").get("pruning", {})
+    unexposed = store.header.get("unexposed", [])
+    suspects = [*last.get("earlier", []), (last.get("spared", []), [])]
+    earlier = [(names, keys + unexposed) for names, keys in suspects if names]
     with store.writing() as files:
         store.stage_header(files, unexposed=[])
     with society.edit_note("committees") as note:
         note["inactive"] = sorted({*note.get("inactive", []), *unused})
-        note["pruning"] = {"state": voting_state(society, active), "pools": pools, "spared": sorted(spared)}
+        state = voting_state(society, active)
+        note["pruning"] = {"state": state, "pools": pools, "spared": sorted(spared), "earlier": earlier}
 
 
 def _surplus_of_folds(society: Membership, busy: set[str]) -> int:

@@ -160,6 +160,23 @@ def test_no_calibration_label_chooses_who_takes_part_in_a_promise(society, tmp_p
     assert list(other.fit(accuracy=0.5).atlas.charts) == list(society.fit(accuracy=0.5).atlas.charts)
 
 
+def test_those_whom_calibration_rows_spared_stay_out_when_their_rows_come_back(society):
+    said = society.evidence().logits["run/epoch-002"].argmax(1)
+    rows = society.validation.calibration.nonzero()[:, 0].tolist()
+    society.correct_labels({row: CLASSES[said[row]] for row in rows})
+    society.prune()
+    spared = set(society.active) - set(society.candidates())
+    fresh = loader(400, 5, batch_size=400)
+    society.revalidate(fresh, BUILD)
+    assert spared and spared <= set(society.candidates())
+    society.save_committee("spared", sorted(spared))
+    train(society, [1.9] * 3, val=fresh)
+    assert society.prune().members
+    assert spared <= set(society.candidates())
+    society.restore_validation()
+    assert spared <= set(society.active) - set(society.candidates())
+
+
 def prune_until(path, last=None):
     """Prune, and kill this process at the ``last`` step. Returns the count of steps on files."""
     steps = itertools.count()
