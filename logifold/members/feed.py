@@ -123,9 +123,11 @@ class Feed:
 
     def labels(self) -> list[Any]:
         """As the loader gives them, in data set order."""
-        return self._ordered(
-            [label for batch in self.batches() for label in as_column(labelled(batch, self.unpack)[1])]
-        )
+        return self._ordered([label for batch in self.batches() for label in self.labels_of(batch)])
+
+    def labels_of(self, batch: Any) -> list[Any]:
+        """Those of one batch."""
+        return as_column(labelled(batch, self.unpack)[1])
 
     @torch.no_grad()
     def answers(self, answer: Callable[[Any], Any], who: str) -> tuple[Tensor, list[Any]]:
@@ -149,4 +151,10 @@ class Feed:
         )
 
     def _ordered(self, column: list[Any]) -> list[Any]:
+        rows = planned_rows(self.loader)
+        if rows is not None and len(rows) != len(column):
+            raise LogifoldError(
+                f"The data set has {len(rows):,} items with {len(column):,} labels among them. Each item "
+                "must be one row with one class, where the nodes of a graph or the words of a text are many."
+            )
         return [column[row] for row in self.in_order(torch.arange(len(column))).tolist()]

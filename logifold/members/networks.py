@@ -1,6 +1,7 @@
 """The modules in which members take turns, and the weights that stay loaded within a bounded memory."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,17 @@ from torch import Tensor, nn
 from logifold.files import fingerprint
 from logifold.members.member import Body, References, Weights
 from logifold.models.building import Build, build_network
-from logifold.models.state import Shell, unpruned
+from logifold.models.hooks import overrides, replaying
+from logifold.models.state import Shell, plain_key, unpruned
+
+
+def _set_up(network: nn.Module) -> None:
+    """Let a module that lacks layers make them in Lightning's ``setup``, which may also load its data."""
+    for module in [module for module in network.modules() if overrides(module, "setup")]:
+        # The user's own code runs here. If it fails, the missing layers are named.
+        with suppress(Exception), replaying(module):
+            module.setup("fit")  # type: ignore[operator]
+    network.eval()
 
 
 class Networks:
@@ -30,6 +41,8 @@ class Networks:
         self._shells: dict[str, Shell] = {}
         #: Per shell, the digest of each tensor that it holds.
         self._loaded: dict[Shell, dict[str, str]] = {}
+        #: The body that was loaded last, whether it was kept, and its module. A lone voter stays in place.
+        self._last: tuple[Body, bool, nn.Module] | None = None
         self._kept: dict[str, Tensor] = {}
         self._kept_bytes = 0
 
@@ -38,6 +51,8 @@ class Networks:
         # Making a network draws random weights, which must not shift the caller's seeded stream.
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             network = build_network(body.network, self.build).eval()
+            if body.weights and not body.weights.keys() <= set(map(plain_key, network.state_dict())):
+                _set_up(network)
         body.call.require_fit(network)
         return network
 
@@ -54,19 +69,23 @@ class Networks:
         """The body's module with weights that are not stored."""
         shell = self.shell(body)
         shell.require_keys(weights)
-        self._loaded.pop(shell, None)
+        self.forget(body)
         shell.load(weights)
         return shell.module
 
     def forget(self, body: Body) -> None:
         """Have the next `load` copy every tensor."""
         self._loaded.pop(self.shell(body), None)
+        self._last = None
 
     def load(self, body: Body, keep: bool = False, layers: list[str] | None = None) -> nn.Module:
         """The body's module with its weights, or with those of some ``layers``.
 
         Only the tensors that differ are copied in, so a frozen body is read once for all its epochs.
         """
+        if self._last is not None and self._last[0] is body and self._last[1] >= keep:
+            return self._last[2]
+        self._last = None
         shell = self.shell(body)
         if body.weights.keys() != shell.slots.keys() and any(key.endswith("_orig") for key in body.weights):
             return self.put(body, unpruned(self.read(body.weights)))
@@ -81,6 +100,8 @@ class Networks:
             loaded |= changed
         if keep:
             self._keep(shell, wanted)
+        if layers is None:
+            self._last = body, keep, shell.module
         return shell.module
 
     def _keep(self, shell: Shell, digests: Mapping[str, str]) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from logifold.errors import LogifoldError, listing
 from logifold.limits import MAX_CLASSES
-from logifold.models import composite, configured
+from logifold.models import composite, configured, heads
 from logifold.models.copying import bare_network, copy_network, is_compiled
 from logifold.models.hooks import overrides
 from logifold.models.reference import vision
@@ -81,6 +81,7 @@ def _composite(make: Callable[..., nn.Module], *options: str) -> Builder:
 
 #: The networks that are made from members' networks.
 COMPOSITES: dict[str, Builder] = {
+    "embedded": _composite(heads.embedded, "parent", "call", "embedding", "reader", "sizes"),
     "folded": _composite(composite.folded, "parent", "k", "call", "kind"),
     "headed": _composite(composite.headed, "parent", "head", "outputs"),
     "married": _composite(composite.married, "parents", "outputs"),
@@ -188,8 +189,6 @@ def own_copy(network: nn.Module, is_fresh: bool = False) -> nn.Module:
         network = copy_network(network)
     if overrides(network, "configure_model"):
         network.configure_model()  # type: ignore[operator]
-    if overrides(network, "setup") and next(network.parameters(), None) is None:
-        network.setup("fit")  # type: ignore[operator]
     return network
 
 

@@ -92,15 +92,16 @@ class Room:
         options = self.options
         keep = options.keeping
         offered = epochs // (keep.every or 1)
-        means = KEPT * options.average
+        # Heads share their network's tensors, but the start that has some is one more network.
+        extras = KEPT * options.average + bool(options.heads)
         # An epoch joins before the one that it displaces leaves.
         kept = min(offered, keep.best + 1) if keep.best else offered
         if options.fold is None:
-            return (kept + means) * self.each + _size(self._frozen)
+            return (kept + extras) * self.each + _size(self._frozen)
         note = self.society.read_note("folds")
         to_come = max(note["k"] - len(note.get("waiting", {}).get(options.name, {})), 1)
         # Every epoch of every fold waits until the last fold ends, and those that stay are then copied.
-        copies = to_come * (offered + means) + note["k"] * (kept + means)
+        copies = to_come * (offered + extras) + note["k"] * (kept + extras)
         return copies * self.each + (to_come + 1) * _size(self._frozen)
 
     def _stored_already(self) -> int:

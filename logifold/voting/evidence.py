@@ -86,6 +86,8 @@ class Evidence:
         out_of_fold: Whether each row was answered by one fold's model, and new rows are answered by others.
         weights: (rows,) on the CPU, how much each row counts in the glued vote's fit. They are positive.
         runs: Per chart, the training run that it came from. One that is not listed is a run of its own.
+        heads: The charts that are heads on another's embeddings.
+        distances: Those of them whose largest logit tells how near a row lies to their training rows.
         share: That of the rows which were drawn for calibration, unless it is the default for their number.
     """
 
@@ -98,6 +100,8 @@ class Evidence:
     out_of_fold: bool = False
     weights: Tensor | None = None
     runs: Mapping[str, str] = field(default_factory=dict)
+    heads: frozenset[str] = frozenset()
+    distances: frozenset[str] = frozenset()
     share: float | None = None
 
     def rows(self, mask: Tensor) -> "Evidence":
