@@ -76,6 +76,8 @@ class Nearest(L.LightningModule):
         pass
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if not hasattr(self, "inputs"):  # Harvest calls it once before training.
+            return inputs
         nearest = KDTree(self.inputs.numpy()).query(inputs.numpy())[1]
         return inputs + 8 * torch.eye(N_CLASSES)[self.labels[nearest]]
 
