@@ -102,8 +102,11 @@ class Membership:
         if committee is not None:
             return self.select(committee)
         pruning = self.read_note("committees").get("pruning", {})
-        is_exposed = self._store.header["validation"] not in self._store.header.get("unexposed", [])
-        spared = pruning.get("spared", []) if is_exposed else []
+        header = self._store.header
+        spared: set[str] = set()
+        for names, unexposed in [*pruning.get("earlier", []), (pruning.get("spared", []), [])]:
+            if header["validation"] not in [*unexposed, *header.get("unexposed", [])]:
+                spared.update(names)
         return [name for name in self.active if name not in spared]
 
     @property
@@ -176,11 +179,22 @@ class Membership:
         logits = LazyLogits(charts, len(validation.labels), read)
         trained = frozenset(name for name in charts if validation.key in members[name].trained_on)
         rows = validation.labels, validation.calibration
+        heads = frozenset(name for name in charts if members[name].role == "head")
+        distances = frozenset(name for name in charts if members[name].gives_distances)
         folded = validation.folds is not None
         runs = {name: members[name].label or name for name in charts}
-        atlas = Atlas(classes, charts)
-        share = self.calibration_settings[0]
-        return Evidence(atlas, logits, *rows, trained, validation.groups, folded, runs=runs, share=share)
+        return Evidence(
+            Atlas(classes, charts),
+            logits,
+            *rows,
+            trained,
+            validation.groups,
+            folded,
+            runs=runs,
+            heads=heads,
+            distances=distances,
+            share=self.calibration_settings[0],
+        )
 
     def select(self, committee: Committee = None) -> list[str]:
         """The members that a committee stands for. A run's name stands for its unpruned members."""
