@@ -48,12 +48,12 @@ class Committee:
         self.batch_size = batch_size
         # The rule's graphs are small and may hold float64, so they stay on the CPU.
         files = {plan["vote"], *(stage.get(part) for stage in plan["stages"] for part in ("gate", "update"))}
-        self._graphs = _load(folder, files - {None}, "cpu", {})
+        self._graphs = _load(folder, set(filter(None, files)), "cpu", {})
         self._load_networks(folder, str(device or plan["device"]))
 
     def _load_networks(self, folder: Path, device: str) -> None:
         files = {file for stage in self.plan["stages"] for file in (*stage["networks"], stage["head"])}
-        self._graphs |= _load(folder, files - {None}, device, self.plan["borrowed"])
+        self._graphs |= _load(folder, set(filter(None, files)), device, self.plan["borrowed"])
         self._tokenizer = None
         if self.plan["tokenizer"]:
             from tokenizers import Tokenizer

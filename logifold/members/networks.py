@@ -95,6 +95,8 @@ class Networks:
         loaded = self._loaded.setdefault(shell, {})
         changed = {key: digest for key, digest in wanted.items() if loaded.get(key) != digest}
         if changed:
+            # If loading fails midway, it is not known what those slots hold.
+            loaded |= dict.fromkeys(changed, "")
             kept = {key: self._kept[digest] for key, digest in changed.items() if digest in self._kept}
             shell.load(self.read({key: body.weights[key] for key in changed.keys() - kept.keys()}) | kept)
             loaded |= changed

@@ -150,8 +150,14 @@ class Shell:
             raise MisfitError(f"only one of them has {listing(sorted(differing), 4)}")
 
     def _is_buffer(self, key: str) -> bool:
+        layer, name, _ = self._place(key)
+        return name in getattr(layer, "_buffers", ())
+
+    def _place(self, key: str) -> tuple[nn.Module | None, str, Any]:
+        """The layer that a key lies in, its name there, and what the layer has under it."""
         path, _, name = key.rpartition(".")
-        return name in getattr(plain_layers(self.module).get(path), "_buffers", ())
+        layer = plain_layers(self.module).get(path)
+        return layer, name, getattr(layer, name, None)
 
     def may_resize(self, key: str, tensor: Tensor) -> bool:
         """Whether a tensor of another size can take the place of a key, as it can a buffer's."""
@@ -165,10 +171,13 @@ class Shell:
             if key not in self.extras
             and (key not in self.slots or is_lazy(self.slots[key]) or self.slots[key].shape != tensor.shape)
         }
+        # A misfit must leave the module as it was, since other members go on using it.
+        for key in sorted(resized):
+            slot: Any = self._place(key)[2]
+            if slot is not None and not is_lazy(slot) and not self._is_buffer(key):
+                raise MisfitError(f"{key} is stored as {tuple(resized[key].shape)}, not {tuple(slot.shape)}")
         for key, tensor in resized.items():
-            path, _, name = key.rpartition(".")
-            layer = plain_layers(self.module).get(path)
-            slot: Any = getattr(layer, name, None)
+            layer, name, slot = self._place(key)
             with torch.inference_mode(False):
                 if is_lazy(slot):
                     slot.materialize(tensor.shape)
@@ -179,8 +188,6 @@ class Shell:
                         name,
                         torch.empty(tensor.shape, dtype=like.dtype, device=device_of(self.module)),
                     )
-                elif slot is not None:
-                    raise MisfitError(f"{key} is stored as {tuple(tensor.shape)}, not {tuple(slot.shape)}")
         if resized:
             self._find_slots()
             for layer, attributes in self._at_first.items():

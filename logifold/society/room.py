@@ -5,7 +5,9 @@ import shutil
 import warnings
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from logifold.errors import LogifoldError, WriteError, in_bytes
@@ -43,10 +45,10 @@ class Room:
         self.society = society
         self.options = options
         stepped = [each for one in optimizers for group in one.param_groups for each in group["params"]]
-        still = {each.data_ptr() for each in model.parameters()}
-        still |= {each.data_ptr() for name, each in model.named_buffers() if "running_" not in name}
-        still -= {each.data_ptr() for each in stepped or model.parameters() if each.requires_grad}
-        distinct = {tensor.data_ptr(): tensor for tensor in weights.values()}
+        still = set(map(_address, model.parameters()))
+        still |= {_address(each) for name, each in model.named_buffers() if "running_" not in name}
+        still -= {_address(each) for each in stepped or model.parameters() if each.requires_grad}
+        distinct = {_address(tensor): tensor for tensor in weights.values()}
         self._frozen = [tensor for place, tensor in distinct.items() if place in still]
         changing = _size(distinct.values()) - _size(self._frozen)
         self.each = changing + 4 * n_outputs
@@ -109,5 +111,11 @@ class Room:
         return _size(tensor for tensor in self._frozen if tensor_digest(tensor) in seen)
 
 
+def _address(tensor: Tensor) -> int:
+    """Tied tensors share it. A sparse one has no memory of its own, and a lazy one none yet."""
+    return tensor.data_ptr() if tensor.layout == torch.strided and not is_lazy(tensor) else id(tensor)
+
+
 def _size(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
+    """At most, for a sparse one."""
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors if not is_lazy(tensor))

@@ -4,14 +4,14 @@ import math
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from logifold.errors import LogifoldError
+from logifold.errors import DamageError, LogifoldError
 from logifold.members.checking import RANDOM_DATA, few_rows, mismatch, with_proof
 from logifold.members.describing import body_of, stand_in, unpacker, weights_for
 from logifold.members.feed import Feed
@@ -76,8 +76,10 @@ class Run:
         may_stop: bool = False,
     ) -> None:
         options.require_society(society.path)
-        if options.metric is None and society.metric is not None:
-            options = replace(options, metric=society.metric)
+        # A damaged note ends no run, and is named when the run ends.
+        with suppress(DamageError):
+            if options.metric is None and society.metric is not None:
+                options = replace(options, metric=society.metric)
         state = state or {}
         self.society = society
         self.options = options

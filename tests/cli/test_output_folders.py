@@ -157,6 +157,7 @@ def test_the_next_command_clears_up_after_a_kill(n_steps):
     assert left == {"kept": b"3"}
 
 
+@pytest.mark.long
 def test_two_ranks_replace_their_earlier_results():
     assert command("evaluate", "probabilities=true") == 0
     ranks = ["trainer.devices=2", "trainer.accelerator=cpu"]

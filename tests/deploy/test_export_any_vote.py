@@ -38,7 +38,7 @@ GOAL = {"metric": "balanced_accuracy", "strangers": 0.05}
 #: Per kind: the committee, the rule and the accuracy.
 KINDS = {
     "glued": (None, Glued(**GOAL), 0.9),
-    "glued for each class": (None, Glued(costs={"a": {"b": 5}}, per_class=True), 0.8),
+    "glued for each class": (None, Glued(costs={"a": {"b": 5}}, per_class=True), 0.88),
     "glued under a prior": (
         ["filter", "left", "right"],
         Glued(prior=[1, 2, 3, 4, 5, 6], metric="macro_f1"),

@@ -79,7 +79,7 @@ def test_a_graph_gives_every_field_of_the_vote_on_any_number_of_rows(tmp_path, c
     graphs = Graphs(format)
     plan = trace_rule(rule, graphs)
     (tmp_path / plan["vote"]).write_bytes(graphs.files[plan["vote"]])
-    graph = runner._load(tmp_path / plan["vote"], "cpu")
+    graph = runner._load(tmp_path, {plan["vote"]}, "cpu", {})[plan["vote"]]
     for n_rows in (1, 3, 700):
         # Noise makes every class an answer, the scarce one too.
         logits = {name: x[:n_rows] + 3 * torch.randn_like(x[:n_rows]) for name, x in evidence.logits.items()}

@@ -32,7 +32,7 @@ def test_extending_reruns_members_and_keeps_the_old_rows(society, whole):
     after = Society(society.path, CLASSES).evidence()
     assert society.classes == [*CLASSES, "other"] and not society.check()
     assert after.labels.equal(torch.cat([before.labels, torch.full((99,), 4)]))
-    assert after.calibration[:601].equal(before.calibration) and after.calibration[601:].sum() == 49
+    assert after.calibration[:601].equal(before.calibration) and after.calibration[601:].sum() == 57
     for name, member in society.members.items():
         assert member.weights == members[name].weights and stored(society, member)[:601].equal(old[name])
         torch.testing.assert_close(

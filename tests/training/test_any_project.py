@@ -308,6 +308,7 @@ def test_heads_on_one_body_cost_one_pass_of_it(tmp_path):
 
 
 @pytest.mark.integration
+@pytest.mark.long
 def test_the_old_import_name_works_on_two_ranks(tmp_path):
     python(Path(__file__).with_name("old_name_script.py"), tmp_path, cwd=tmp_path)
     assert len(list(tmp_path.glob("passed-*"))) == 2

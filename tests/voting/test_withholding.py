@@ -134,6 +134,7 @@ def test_a_batch_that_is_written_early_goes_by_the_rows_so_far(society):
 
 
 @pytest.mark.integration
+@pytest.mark.long
 def test_every_rank_withholds_by_the_whole_pass(tmp_path):
     make_society(tmp_path / "society", *rows(seed=0, count=4000))
     torch.save(torch.stack([rows(2.5)[0], rows()[0]], 1).flatten(0, 1), tmp_path / "inputs.pt")

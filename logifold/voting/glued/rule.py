@@ -121,7 +121,7 @@ class Glued(CertifiedRule, rival=True):
     def narrow(self, charts: Sequence[str]) -> None:
         """Forget all charts but these, among which are the `voters`. No vote changes."""
         stays = torch.tensor([name in charts for name in sorted(self.atlas.charts)], device=self.device)
-        for key in ("scales", "weights", "fallback", "normalised"):
+        for key in ("scales", "weights", "fallback", "normalised", "nearness"):
             self.register_buffer(key, self.get_buffer(key)[stays])
         self.atlas = Atlas(self.atlas.classes, {name: self.atlas.charts[name] for name in charts})
         self._arrange()
