@@ -27,6 +27,7 @@ from logifold.members.chunk import Chunk, Voters
 from logifold.members.runner import Runner
 from logifold.members.sharing import count_passes, shares
 from logifold.society import run as harvesting
+from logifold.voting.baselines import class_probabilities
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VAL_ROWS, TEST_ROWS, STRANGERS = 1000, 2000, 500
@@ -216,7 +217,8 @@ def measure(setting: Setting, seed: int, images: Path, text: Path) -> dict[str, 
         "checkpoint": logits[epochs[0]],
         "ema": with_weights(ema._average_model.module.state_dict()),  # type: ignore[union-attr]
         "soup": with_weights(soup),
-        "best_head": logits[heads[0]],
+        # A head leaves out the classes that have too few training rows.
+        "best_head": class_probabilities(evidence.atlas, heads[0], logits[heads[0]]),
     } | {way: vote.probabilities for way, vote in votes.items()}
     labels = torch.tensor([label for _, label in test])
     plain = logits[epochs[0]]
