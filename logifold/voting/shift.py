@@ -29,6 +29,8 @@ LEAST_MIX = 0.05
 LEAST_MOVE_OUT_OF_FOLD = 0.6
 #: The key of the test that compares the strangeness within each answer.
 BY_ANSWER = "strangeness by answer"
+#: An answer with a smaller share of the rows must move that many times further to count.
+LARGE_ANSWER = 0.1
 #: How far under the wanted accuracy the accepted answers may be expected to fall, as a fraction.
 TOLERANCE = 0.01
 #: The accuracy that may be lost for each standard deviation that a signal moves, and for the share of the
@@ -301,6 +303,10 @@ class Reference:
         if not tested.any():
             return 0.0, 1.0
         moves = ((totals[signal] / counts - means) / deviations)[tested]
+        if not self.rule.goal.per_class:
+            # An answer that few rows get can cost the accuracy of them all only a little.
+            reach = (counts[tested] / counts.sum() / LARGE_ANSWER).clamp(max=1)
+            moves = moves.where((reach == 1) | (moves * reach >= 2 * self._least_move), 0)
         noise = self._group * (1 / counts + 1 / n_known)[tested]
         score, place = (moves / noise.sqrt()).max(0)
         return float(moves[place]), min(len(moves) * math.erfc(float(score) / math.sqrt(2)) / 2, 1.0)
