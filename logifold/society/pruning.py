@@ -165,7 +165,7 @@ def _retire(
     # One that an earlier pruning spared stays suspect for as long as those rows are in use.
     last = society.read_note("committees").get("pruning", {})
     unexposed = store.header.get("unexposed", [])
-    suspects = [*last.get("earlier", []), (last.get("spared", []), [])]
+    suspects: list[tuple[list[str], list[str]]] = [*last.get("earlier", []), (last.get("spared", []), [])]
     earlier = [(names, keys + unexposed) for names, keys in suspects if names]
     with store.writing() as files:
         store.stage_header(files, unexposed=[])
