@@ -42,7 +42,7 @@ def measure(name: str, seed: int, tables: Path) -> dict[str, Any]:
             # The control trains five times too, always on the first fold's split.
             split = own or folds[0]
             train, val = (Subset(rows, part.indices) for part in (split.train, split.val))
-            trainer(Harvest(society, run, fold=own), epochs=epochs).fit(
+            trainer(Harvest(society, run, fold=own, average=False, heads=False), epochs=epochs).fit(
                 make(), loader(train, True), loader(val)
             )
 

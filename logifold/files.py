@@ -5,7 +5,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -51,8 +51,12 @@ def fingerprint(data: Any) -> str:
 
 def tensor_digest(tensor: Tensor) -> str:
     """Names a tensor by its type, shape and bytes."""
-    raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return digest(f"{tensor.dtype}{list(tensor.shape)}".encode(), raw.data)
+    return digest(f"{tensor.dtype}{list(tensor.shape)}".encode(), tensor_bytes(tensor))
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    """Its values in order. They are copied only if they do not lie so on the CPU."""
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
 def now() -> str:
@@ -67,12 +71,12 @@ class Transaction:
         self.staging = staging
         self.staged: list[tuple[Path, Path]] = []
 
-    def write(self, path: Path, data: bytes) -> None:
-        """Stage a file. Files take their names in the order written."""
+    def write(self, path: Path, data: bytes | Iterable[bytes | memoryview]) -> None:
+        """Stage a file, given whole or in pieces. Files take their names in the order written."""
         temporary = self.staging / f"{STAGED}{uuid.uuid4().hex}"
         self.staged.append((temporary, path))
         with temporary.open("wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
 

@@ -22,7 +22,8 @@ from logifold.members.feed import Feed
 from logifold.members.loaders import is_numbered, like, own_classes
 from logifold.members.precision import Precision
 from logifold.report.gain import closing_line
-from logifold.society.run import Run
+from logifold.society.membership import Membership
+from logifold.society.run import Run, assist
 from logifold.society.run_options import RunOptions
 from logifold.society.society import Society
 from logifold.voting.targets import ClassName
@@ -98,6 +99,8 @@ class HarvestCallback(TrainerCallback):
         # An epoch is offered at its last step, since a checkpoint made there resumes with the next.
         if control.should_evaluate if args.eval_strategy == "steps" else _ends_epoch(state):
             self._offer(self._run, state)
+        if control.should_save:
+            self._run.collect()
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -105,14 +108,20 @@ class HarvestCallback(TrainerCallback):
         # The last weights are offered here, before `load_best_model_at_end` replaces them.
         if self._run is not None and (control.should_training_stop or args.eval_strategy != "steps"):
             self._offer(self._run, state)
+        if self._run is not None and control.should_save:
+            self._run.collect()
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         if self._run is not None:
-            self._run.finish(state.global_step)
+            self._run.finish(state.global_step, is_shared=args.world_size > 1)
             if line := closing_line(self.society, self._run):
                 print(line)
+        else:
+            trainer = _calling_trainer()
+            val = Feed(self._validation_loader(trainer))
+            assist(Membership(self._path), self.options, trainer.model, val, _training_loader(trainer))
         self._run = None
         # No process goes on to vote before the last member has joined.
         broadcast_object_list([None])
@@ -129,7 +138,6 @@ class HarvestCallback(TrainerCallback):
 
     def _make_run(self, trainer: Any, val: Any) -> Run:
         self._open_society(getattr(trainer.model, "config", None), val)
-        train = trainer.callback_handler.train_dataloader
         accelerator = trainer.accelerator
         mixed = _MIXED.get(accelerator.mixed_precision) if accelerator.native_amp else None
         return Run(
@@ -137,7 +145,7 @@ class HarvestCallback(TrainerCallback):
             self.options,
             trainer.model,
             Feed(val),
-            like(train, shuffle=True) if is_numbered(train) else None,
+            _training_loader(trainer),
             state=trainer.state.stateful_callbacks.get(self._key),
             precision=Precision.on(accelerator.device, mixed) if mixed else None,
             epochs=_offers_to_come(trainer.args, trainer.state),
@@ -173,14 +181,20 @@ class HarvestCallback(TrainerCallback):
             return
         self._offered_step = step
         epoch = math.ceil(state.epoch or 1) - 1
-        run.offer(epoch, step, tag=None if _ends_epoch(state) else f"epoch-{epoch:03d}-step-{step}")
+        tag = None if _ends_epoch(state) else f"epoch-{epoch:03d}-step-{step}"
+        run.offer(epoch, step, tag=tag, wait=False)
         self._remember(run, state)
 
     def _remember(self, run: Run, state: TrainerState) -> None:
-        """A checkpoint holds the Trainer's state as JSON, which has no room for a running mean."""
+        """A checkpoint holds the Trainer's state as JSON, with no room for the running mean or the start."""
         state.stateful_callbacks[self._key] = {
-            key: value for key, value in run.state_dict().items() if key != "mean"
+            key: value for key, value in run.state_dict().items() if key not in ("mean", "start")
         }
+
+
+def _training_loader(trainer: Any) -> Any:
+    train = trainer.callback_handler.train_dataloader
+    return like(train, shuffle=True) if is_numbered(train) else None
 
 
 def _offers_to_come(args: TrainingArguments, state: TrainerState) -> int:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -15,6 +16,10 @@ from logifold.training.recipe import Recipe
 
 ROOT = Path(__file__).resolve().parents[1]
 CLASSES = ["cat", "dog", "fox"]
+
+
+#: For tests of what happens to epochs, where means and heads would only add time.
+only_epochs = partial(Harvest, average=False, heads=False)
 
 
 def blobs(rows, seed, n_classes=3):
@@ -49,7 +54,7 @@ def trained_society(path):
     society, build = Society(path, CLASSES), {}
     for name, targets in (("general", None), ("coarse", ["cat", ["dog", "fox"]]), ("pair", ["fox", "dog"])):
         module = chart(targets)
-        trainer(Harvest(society, name)).fit(module, loader(192, 0, shuffle=True), loader(121, 1))
+        trainer(only_epochs(society, name)).fit(module, loader(192, 0, shuffle=True), loader(121, 1))
         build[name] = module.net
     return society, build
 

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
-from logifold import Chart, Glued, Harvest, LogifoldError, LogifoldModule, Refined, Society
+from logifold import Chart, Glued, LogifoldError, LogifoldModule, Refined, Society
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings
 from logifold.deploy import compress
@@ -19,7 +19,7 @@ from logifold.members.runner import Runner
 from logifold.models import build_network
 from logifold.training.recipe import Recipe
 from tests.deploy.helpers import HALVES, THIN, images, pool, society_with_networks
-from tests.helpers import CLASSES, blobs, chart, loader, network, python, trainer
+from tests.helpers import CLASSES, blobs, chart, loader, network, only_epochs, python, trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
@@ -54,7 +54,7 @@ def society(tmp_path_factory):
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-3), ("16-mixed", 0.1)])
 def test_a_harvest_on_the_gpu_runs_on_the_cpu(tmp_path, precision, tolerance):
     society = Society(tmp_path, CLASSES)
-    fitting = trainer(Harvest(society, "run"), accelerator=DEVICE, precision=precision, max_epochs=2)
+    fitting = trainer(only_epochs(society, "run"), accelerator=DEVICE, precision=precision, max_epochs=2)
     fitting.fit(chart(), loader(192, 0), loader(121, 1))
     assert_harvested(society, tolerance)
 
@@ -135,7 +135,7 @@ def test_every_row_counts_once_over_nccl(tmp_path, ranks):
 def on_each_rank(folder, ranks):
     options, votes = {"accelerator": DEVICE, "devices": ranks, "strategy": "ddp"}, []
     society = Society(folder / "society", CLASSES)
-    fitting = trainer(Harvest(society, "run"), max_epochs=2, **options)
+    fitting = trainer(only_epochs(society, "run"), max_epochs=2, **options)
     fitting.fit(chart(), loader(192, 0), loader(121, 1))
     for rule in ("glued", "refined"):
         module = LogifoldModule(society, rule, build={"run": network})

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.overrides import _pop_mode_temporarily
 from torch.utils.data import DataLoader, TensorDataset
 
-from logifold import Chart, Glued, Harvest, LogifoldError, LogifoldModule, Refined, Society
+from logifold import Chart, Glued, LogifoldError, LogifoldModule, Refined, Society
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings
 from logifold.deploy import compress, export
@@ -21,7 +21,7 @@ from logifold.training.recipe import Recipe
 from logifold.voting.order import Order
 from tests.deploy.helpers import HALVES, THIN, all_outputs, images, pool, society_with_networks
 from tests.devices import OtherDevice, on
-from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
+from tests.helpers import CLASSES, blobs, chart, loader, network, only_epochs, trainer
 
 CHARTS = {"one": (THIN, 2.0), "two": (THIN[::-1], 1.5), "filter": (HALVES, 2.0), "left": (THIN[:3], 2.5)}
 INPUTS, LABELS = images(400, 1)
@@ -124,7 +124,9 @@ def test_probabilities_from_the_device_vote(tmp_path, kind, declared):
 def test_a_harvest_on_the_device_runs_on_the_cpu(tmp_path, kind):
     society = Society(tmp_path, CLASSES)
     with OtherDevice(kind) as device:
-        fitting = trainer(Harvest(society, "run", keep=2), logger=CSVLogger(tmp_path / "logs"), **on(device))
+        fitting = trainer(
+            only_epochs(society, "run", keep=2), logger=CSVLogger(tmp_path / "logs"), **on(device)
+        )
         fitting.fit(chart(), loader(32, 0), loader(121, 1))
     outputs = all_outputs(society, blobs(121, 1).tensors[0], {"run": network})
     assert len(outputs) == 2
@@ -157,7 +159,7 @@ def test_training_gathers_its_batches_on_the_device_and_never_waits_for_it(tmp_p
     society, module = Society(tmp_path, data.classes), Chart(net, data.classes, recipe=Recipe("muon"))
     counter = LambdaCallback(on_train_batch_start=lambda *_: waits.append(mode.waits))
     with (mode := OtherDevice("mps")) as device:
-        fitting = trainer(Harvest(society, "run", views=["shift"]), counter, max_epochs=1, **on(device))
+        fitting = trainer(only_epochs(society, "run", views=["shift"]), counter, max_epochs=1, **on(device))
         fitting.fit(module, datamodule=data)
         assert next(iter(fitting.train_dataloader))[0].device == device
         assert data.train.images.is_cpu and next(iter(data.train_dataloader()))[0].is_cpu
@@ -170,5 +172,5 @@ def test_a_wrong_label_on_the_device_is_refused_before_anything_joins(tmp_path, 
     (inputs, labels), society = blobs(96, 0).tensors, Society(tmp_path, CLASSES)
     train = DataLoader(TensorDataset(inputs, labels.index_fill(0, torch.tensor(40), 77)), 16)
     with OtherDevice("mps") as device, pytest.raises(LogifoldError, match="label 77"):
-        trainer(Harvest(society, "run"), **on(device), **limits).fit(chart(), train, loader(121, 1))
+        trainer(only_epochs(society, "run"), **on(device), **limits).fit(chart(), train, loader(121, 1))
     assert not society.members

@@ -90,7 +90,7 @@ class Start:
 
     def _found(self, society: Society) -> None:
         if not self.case.site_rows:
-            self.fit(self.fresh(), Harvest(society, "first"), self.case.epochs)
+            self.fit(self.fresh(), Harvest(society, "first", average=False, heads=False), self.case.epochs)
             return
         for number, (site, rows) in enumerate(zip(SITES, self._others.chunk(len(SITES)), strict=True)):
             rows = rows[torch.isin(self._all.labels[rows], torch.tensor(site))][: self.case.site_rows]
@@ -98,7 +98,7 @@ class Start:
                 self.data.replace(train=self._all.select(rows)),
                 [society.classes[n] for n in site],
             )
-            harvest = Harvest(society, f"site{number}", keep=1)
+            harvest = Harvest(society, f"site{number}", keep=1, average=False, heads=False)
             self.fit(self.fresh(outputs=len(site)), harvest, self.case.epochs, data=data, targets=targets)
 
     def fresh(self, **network: Any) -> nn.Module:

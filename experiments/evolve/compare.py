@@ -54,7 +54,7 @@ def control(start: Start, kind: str) -> tuple[Society, Tensor]:
     recipe = replace(RECIPE, lr=rate * RECIPE.lr, muon_lr=rate * RECIPE.muon_lr)
     nets, clock = [make() for _ in runs], time.monotonic()
     for run, net in zip(runs, nets, strict=True):
-        start.fit(net, Harvest(society, run, average=True), epochs, recipe=recipe)
+        start.fit(net, Harvest(society, run, heads=False), epochs, recipe=recipe)
     answers = [best_with_views(start, society, run) for run in (*first, *runs)]
     start.seconds = time.monotonic() - clock
     votes = sum(start.logits(society, name).softmax(1) / len(names) for names in answers for name in names)

@@ -37,7 +37,12 @@ def moves(start: Start, society: Society) -> dict[str, Callable[[], Any]]:
 
     def other_network() -> None:
         net = start.fresh(name="simple_cnn", widths=[16, 32])
-        start.fit(net, Harvest(society, "other", keep=1), 30_000 // start.case.rows, recipe=RECIPE)
+        start.fit(
+            net,
+            Harvest(society, "other", keep=1, average=False, heads=False),
+            30_000 // start.case.rows,
+            recipe=RECIPE,
+        )
 
     common: dict[str, Callable[[], Any]] = {
         "views": partial(evolution.add_views, society, full, ["mirror", "shift"]),

@@ -15,7 +15,7 @@ import lightning as L
 import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, RandomSampler, default_collate
 
 from experiments import datasets
 from experiments.one_run.__main__ import removed
@@ -26,11 +26,11 @@ from logifold import Harvest, Society
 from logifold.members.chunk import Chunk, Voters
 from logifold.members.runner import Runner
 from logifold.members.sharing import count_passes, shares
-from logifold.society import run as harvesting
+from logifold.society import extras
 from logifold.voting.baselines import class_probabilities
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-VAL_ROWS, TEST_ROWS, STRANGERS = 1000, 2000, 500
+VAL_ROWS = 1000
 WAYS = ("ema", "soup", "best_head", "epochs_and_means", "one_pass", "vote")
 SCORES = ("strangeness", "energy", "confidence", "entropy")
 
@@ -43,6 +43,8 @@ class Setting:
     model: str
     rows: int
     epochs: int
+    test_rows: int = 2000
+    strangers: int = 500
 
     @property
     def is_text(self) -> bool:
@@ -54,10 +56,11 @@ SETTINGS = {
     "clinc": Setting("clinc150", MINILM, 1500, 5),
     "cifar10": Setting("cifar10.npz", "resnet18.a1_in1k", 3000, 4),
     "banking": Setting("banking77", MINILM, 1500, 5),
-    "banking_large": Setting("banking77", MINILM, 8500, 4),
+    "banking_all": Setting("banking77", MINILM, 9003, 4, test_rows=3080),
     "cifar100": Setting("cifar100_sample.npz", "resnet18.a1_in1k", 3000, 4),
-    "banking_e5": Setting("banking77", "intfloat/e5-small-v2", 1500, 5),
-    "cifar10_resnet50": Setting("cifar10.npz", "resnet50.a1_in1k", 3000, 4),
+    "banking_e5": Setting("banking77", "intfloat/e5-small-v2", 1500, 4),
+    "cifar10_resnet50": Setting("cifar10.npz", "resnet50.a1_in1k", 1500, 3),
+    "clinc_all": Setting("clinc150", MINILM, 14_000, 2, test_rows=4500, strangers=1000),
 }
 
 
@@ -151,10 +154,18 @@ def collator(setting: Setting) -> Any:
 
     def collate(rows: list[Row]) -> Any:
         sentences, labels = zip(*rows, strict=True)
-        tokens = tokenizer(list(sentences), padding=True, truncation=True, max_length=32, return_tensors="pt")
+        tokens = tokenizer(list(sentences), padding=True, truncation=True, max_length=64, return_tensors="pt")
         return dict(tokens), torch.tensor(labels)
 
     return collate
+
+
+def sampler(setting: Setting, rows: list[Row]) -> Any:
+    if not setting.is_text:
+        return RandomSampler(rows)
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    return LengthGroupedSampler(32, lengths=[len(sentence) for sentence, _ in rows])
 
 
 def measure(setting: Setting, seed: int, images: Path, text: Path) -> dict[str, Any]:
@@ -164,8 +175,8 @@ def measure(setting: Setting, seed: int, images: Path, text: Path) -> dict[str, 
     pool, test = ([rows[place] for place in torch.randperm(len(rows))] for rows in (pool, test))
     train = pool[: setting.rows]
     val = pool[setting.rows :][:VAL_ROWS]
-    test = test[:TEST_ROWS]
-    new = [*test, *((each, 0) for each in strange[:STRANGERS])]
+    test = test[: setting.test_rows]
+    new = [*test, *((each, 0) for each in strange[: setting.strangers])]
     if setting.is_text:
         val.sort(key=lambda row: len(row[0]))
     # Sentences of like length share a batch, which saves most of the padding.
@@ -177,12 +188,13 @@ def measure(setting: Setting, seed: int, images: Path, text: Path) -> dict[str, 
     folder = tempfile.TemporaryDirectory()
     society = Society(folder.name, range(1 + max(label for _, label in pool)))
     model = Model(setting, len(society.classes))
-    harvest = Harvest(society, "run", average=True, heads=True)
+    harvest = Harvest(society, "run")
     ema = ShadowEma(decay=1 - 32 / len(train))
-    heads_clock = Clock(harvesting, "add_heads")
+    heads_clock = Clock(extras, "add_heads")
     start = time.process_time()
     extras_clock = Clock(harvest, "_finish")
-    trainer(harvest, ema, epochs=setting.epochs).fit(model, batched(train, shuffle=True), batched(val))
+    shuffled = batched(train, sampler=sampler(setting, train))
+    trainer(harvest, ema, epochs=setting.epochs).fit(model, shuffled, batched(val))
     epoch_seconds = (time.process_time() - start - extras_clock.seconds) / setting.epochs
 
     members = society.members
@@ -205,8 +217,10 @@ def measure(setting: Setting, seed: int, images: Path, text: Path) -> dict[str, 
     logits = {name: values[back] for name, values in logits.items()}
     votes = {way: rule.vote(logits) for way, rule in rules.items()}
 
+    @torch.no_grad()
     def with_weights(weights: dict[str, Tensor]) -> Tensor:
-        return runner.outputs_with(members[epochs[0]], weights, inputs)[back]
+        model.load_state_dict(weights)
+        return torch.cat(list(map(model.eval(), inputs)))[back]
 
     three = [society.weights(members[name]) for name in epochs[:3]]
     soup = {

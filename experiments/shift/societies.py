@@ -69,7 +69,7 @@ def _harvest(project: Project, splits: list[Rows], folder: str) -> tuple[Society
     society = Society(folder, range(int(splits[0].labels.max()) + 1))
     L.seed_everything(0, verbose=False)
     for run in "ab":
-        harvest = Harvest(society, run, keep=2, average=True)
+        harvest = Harvest(society, run, keep=2, heads=False)
         trainer(harvest, epochs=15).fit(Model(project), loader(splits[0], True), loader(splits[1]))
     return society, Runner(society, dict.fromkeys("ab", partial(Model, project)))
 

@@ -65,7 +65,7 @@ def _run(epochs: int, keep: int | None, logged: bool) -> dict[int, float]:
         seconds[trainer.current_epoch] += time.process_time() - start
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        harvest = Harvest(Society(f"{folder}/society", range(CLASSES)), keep=keep)
+        harvest = Harvest(Society(f"{folder}/society", range(CLASSES)), keep=keep, average=False, heads=False)
         for name in ("on_validation_batch_end", "on_validation_epoch_end"):
             setattr(harvest, name, partial(timed, getattr(harvest, name)))
         Trainer(

@@ -64,7 +64,8 @@ def _harvest(chart: Chart, data: ImageData) -> Record:
         return call
 
     with tempfile.TemporaryDirectory() as folder:
-        harvests = [Harvest(Society(Path(folder, f"{n}"), data.classes), f"run{n}") for n in range(ROUNDS)]
+        societies = [Society(Path(folder, str(number)), data.classes) for number in range(ROUNDS)]
+        harvests = [Harvest(society, average=False, heads=False) for society in societies]
         for harvest in harvests:
             for name in (name for name in vars(Harvest) if name.startswith("on_")):
                 setattr(harvest, name, timed(harvest, getattr(harvest, name)))

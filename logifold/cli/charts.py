@@ -62,7 +62,7 @@ def plan_charts(settings: RunSettings, data: ImageData) -> list[Plan]:
         targets = name_targets(data.classes, atlas[name])
         options = {
             key: getattr(settings if getattr(chart, key) is None else chart, key)
-            for key in ("average", "views")
+            for key in ("average", "views", "heads")
         }
         plan_views(options["views"])
         # A chart that chooses nothing by the metric need not train again when the metric changes.
@@ -112,7 +112,9 @@ def train_chart(
     if settings.compile:
         chart.net.compile()
 
-    harvest = Harvest(society, plan.name, keep=plan.keep, fold=fold, **plan.options)
+    harvest = Harvest(
+        society, plan.name, keep=plan.keep, fold=fold, **{"average": False, "heads": False} | plan.options
+    )
     harvest.planned_run_id = run_id
     harvest.options.recipe = asdict(plan.recipe)
     harvest.options.lineage = Lineage("harvest", settings={"rows": len(rows), "seed": settings.seed})

@@ -62,6 +62,7 @@ class ChartSettings:
     )
     training: TrainingData = field(default_factory=TrainingData)
     average: bool | None = None
+    heads: bool | None = None
     views: list[str] | None = None
 
 
@@ -132,7 +133,8 @@ class RunSettings(TrainerSettings):
     )
     data: DataSettings = field(default_factory=DataSettings)
     charts: dict[str, ChartSettings] = setting(
-        {}, "By name, each with any of targets, network, epochs, recipe, keep, training, average and views."
+        {},
+        "By name, each with any of targets, network, epochs, recipe, keep, training, average, views, heads.",
     )
     network: dict[str, Any] = setting(
         {"name": "fast"},
@@ -141,6 +143,7 @@ class RunSettings(TrainerSettings):
     epochs: int = 10
     recipe: Recipe = field(default_factory=Recipe)
     average: bool = setting(False, "Add the best means of each chart's weights.")
+    heads: bool = setting(False, "Add heads on each chart's embeddings.")
     views: list[str] = setting([], "Add views of each chart's best networks: mirror, shift or both.")
     compile: bool = setting(
         False, "Train the charts under torch.compile. They are stored and run as plain networks all the same."

@@ -37,7 +37,7 @@ class Plan:
     recipe: Recipe
     keep: Any
     training: TrainingData
-    #: Harvest's `average`, `views` and `metric`.
+    #: Harvest's `average`, `views`, `heads` and `metric`.
     options: dict[str, Any]
 
     @property

@@ -28,7 +28,7 @@ from logifold.voting.cascade.trials import Cost, Option
 from logifold.voting.cross_fitting import cross_fitted
 from logifold.voting.decider import Decider, Opinion
 from logifold.voting.evidence import Evidence
-from logifold.voting.glued.rule import plain_glued
+from logifold.voting.glued.rule import may_overfit, plain_glued
 from logifold.voting.goal import Goal
 from logifold.voting.metrics import mean_area
 from logifold.voting.operating_point import OperatingPoint, find_operating_point
@@ -135,7 +135,7 @@ def compress(
     batch: int = 1024,
     committee: Committee = None,
     build: Build | None = None,
-    device: str | torch.device = "cpu",
+    device: str | torch.device | None = None,
     costs: Mapping[str, float] | None = None,
     seed: int = 0,
     rule: str | Rule = DEFAULT_RULE,
@@ -151,7 +151,7 @@ def compress(
         batch: How many inputs will be voted on at a time. Few inputs make a short cascade better.
         committee: The members to choose from, if not all the active ones.
         build: The networks that the society cannot rebuild, as for `LogifoldModule`.
-        device: Where to time them.
+        device: Where to time them, if not where the inputs are.
         costs: In place of ``inputs``: per member or run, the milliseconds that an input takes.
         seed: Draws the folds.
         rule: A `Glued` whose metric, costs or prior the cascade is to aim at. `loss` is then in those terms.
@@ -192,7 +192,7 @@ def find_cascade(
     *,
     committee: Committee,
     build: Build | None,
-    device: str | torch.device,
+    device: str | torch.device | None,
     costs: Mapping[str, float] | None = None,
     seed: int = 0,
     is_sparing: bool = False,
@@ -214,7 +214,7 @@ def find_cascade(
             or not count_inputs(inputs)
         ):
             raise LogifoldError("`inputs` must be one batch of raw inputs, as `LogifoldModule` is called on.")
-        evidence, measured = _timed(society, committee, inputs, build, check_device(device))
+        evidence, measured = _timed(society, committee, inputs, build, check_device(device, inputs))
     else:
         evidence = society.evidence(society.candidates(committee)).sound()
         measured = _given_costs(society, list(evidence.atlas.charts), costs)
@@ -286,6 +286,9 @@ def teacher_sample(evidence: Evidence, seed: int) -> tuple[Evidence, Tensor]:
         groups=None if evidence.groups is None else evidence.groups[rows],
         weights=None,
     )
+    if not may_overfit(evidence):
+        with warnings.catch_warnings(action="ignore"):
+            return sample, plain_glued().fit(evidence).vote(sample.logits).probabilities
     return sample, cross_fitted(plain_glued, evidence, seed=seed)[rows]
 
 
@@ -324,8 +327,10 @@ def _stages_keeping(point: OperatingPoint | None, option: Option, sample: Eviden
     return [replace(first, operating_point=plain), *rest]
 
 
-def check_device(device: str | torch.device) -> torch.device:
-    """Refuse a device that this machine lacks."""
+def check_device(device: str | torch.device | None, inputs: Any = None) -> torch.device:
+    """The device that is named, or else that of the inputs. One that this machine lacks is refused."""
+    if device is None:
+        return next((tensor.device for tensor in tensors_in(inputs)), torch.device("cpu"))
     try:
         return torch.empty(0, device=device).device
     except (AssertionError, RuntimeError) as error:

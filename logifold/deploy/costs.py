@@ -24,16 +24,11 @@ def measure_costs(voters: Voters, given: Any) -> dict[str, Cost]:
     (inputs,) = chunk.batches
     one = take_inputs(inputs, torch.arange(1)) if chunk.by_rows else inputs
 
-    def call(member: Member) -> None:
-        # Members of one architecture take turns in one module, so each call copies weights too.
-        runner.networks.forget(member.body)
-        runner.outputs(member, [one], keep=True)
-
     jobs: dict[tuple[str, str], Callable[[], Any]] = {}
     for name, member in voters.members.items():
         key = _architecture(member)
         if (key, "row") not in jobs:
-            jobs[key, "call"] = partial(call, member)
+            jobs[key, "call"] = partial(runner.outputs, member, [one], True)
             jobs[key, "row"] = partial(runner.outputs, member, [inputs], True)
         share = chunk.shares.get(name)
         if share is not None and (key, str(share.layers)) not in jobs:

@@ -45,7 +45,7 @@ def export(
     accuracy: float | None = None,
     build: Build | None = None,
     rule: str | Rule = DEFAULT_RULE,
-    device: str | torch.device = "cpu",
+    device: str | torch.device | None = None,
     loss: float | None = None,
     budget: float | None = None,
     tokenizer: Any = None,
@@ -67,7 +67,8 @@ def export(
         accuracy: The accuracy wanted among the accepted answers.
         build: The networks that the society cannot rebuild, as for `LogifoldModule`.
         rule: A rule's name, a `Glued` with your metric, costs or prior, or a `Rule` of your own.
-        device: Where the export runs, unless its runner is told otherwise.
+        device: Where members are timed and the export runs, unless its runner is told otherwise. By default
+            it is where the inputs are, or the CPU for ONNX.
         loss: As for `compress`. With it, a cascade is chosen from the committee's members.
         budget: Likewise, the milliseconds that an input may take on average.
         tokenizer: A fast tokenizer of transformers, or one of ``tokenizers``. The runner then takes strings.
@@ -77,7 +78,7 @@ def export(
     aim = None if loss is None and budget is None else Aim(loss, budget)
     require_committee(society, committee)
     folder = check_export_folder(out)
-    device = check_device(device)
+    device = check_device(device, None if format == "onnx" else inputs)
     if (rule := make_rule(rule, society.metric)).goal.adapts:
         raise LogifoldError(
             "An export answers each batch alone, so it cannot adapt. Estimate the mix once, and give that "

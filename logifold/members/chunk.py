@@ -78,6 +78,7 @@ class Chunk:
         self.by_rows = self.by_rows and all(map(has_rows, self.batches))
         self.sizes = list(map(count_inputs, self.batches)) if self.by_rows else self._count_scores()
         self.n_rows = sum(self.sizes)
+        self._all_rows = torch.arange(self.n_rows)
 
     def _count_scores(self) -> list[int]:
         """Only the scores tell how many rows a batch of graphs has."""
@@ -95,8 +96,7 @@ class Chunk:
 
     def logits(self, device: torch.device) -> dict[str, Tensor]:
         """Every member's (rows, targets) logits on all the rows."""
-        rows = torch.arange(self.n_rows)
-        return self.answer(lambda ask: {name: ask(name, rows) for name in self.members}, device)
+        return self.answer(lambda ask: {name: ask(name, self._all_rows) for name in self.members}, device)
 
     def answer(self, question: Callable[[Ask], T], device: torch.device) -> T:
         """Call ``question(ask)``, where ``ask(member, rows)`` gives (rows, targets) logits on the device.
@@ -123,7 +123,7 @@ class Chunk:
 
     def _outputs(self, name: str, rows: Tensor) -> Tensor:
         member = self.members[name]
-        rows = torch.arange(self.n_rows) if len(rows) == self.n_rows else rows.cpu()
+        rows = self._all_rows if len(rows) == self.n_rows else rows.cpu()
         with self.precision():
             if name in self._whole:
                 return _at(self._whole[name], rows)

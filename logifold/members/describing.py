@@ -16,7 +16,7 @@ from logifold.models.batches import same_tensors
 from logifold.models.copying import bare_network, copy_network
 from logifold.models.finding import Found
 from logifold.models.hooks import own_hooks
-from logifold.models.layout import Unpack, split_batch
+from logifold.models.layout import Layout, Unpack, split_batch
 from logifold.models.state import device_of, same_random_state, weights_of
 
 
@@ -38,9 +38,14 @@ def body_of(module: nn.Module, key: str, found: Found, feed: Feed) -> Body:
     return Body(settings, found.call, precision=Precision.of(network), data_hooks=_data_hooks(feed))
 
 
+def network_for(module: nn.Module, body: Body) -> nn.Module:
+    """The part of a module whose weights are its body's."""
+    return bare_network(module, body.network.get("whole", False))
+
+
 def weights_for(module: nn.Module, body: Body) -> Weights:
-    """The live weights that a module has for its body."""
-    return weights_of(bare_network(module, body.network.get("whole", False)))
+    """The live weights of that part."""
+    return weights_of(network_for(module, body))
 
 
 def _data_hooks(feed: Feed) -> str | None:
@@ -51,9 +56,8 @@ def _data_hooks(feed: Feed) -> str | None:
     return type(feed.source).__name__ if is_changed else None
 
 
-def unpacker(found: Found, unpack: Unpack | None) -> Unpack:
+def unpacker(layout: Layout | None, unpack: Unpack | None) -> Unpack:
     """What gives the inputs and labels of a raw batch. The user's `unpack` may be for after the hooks."""
-    layout = found.call.layout
     return (
         unpack
         if unpack and (layout is None or layout.needs_unpack)

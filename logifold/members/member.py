@@ -11,7 +11,7 @@ from logifold.limits import MAX_NAME_LENGTH
 from logifold.members.precision import Precision
 from logifold.models.batches import copy_inputs, to_device
 from logifold.models.calling import Call, call_network
-from logifold.models.state import device_of, dtype_of
+from logifold.models.state import placement
 from logifold.voting.outputs import as_tensor, read_logits, to_logits
 from logifold.voting.targets import ClassName
 
@@ -114,7 +114,7 @@ class Body:
         inputs = copy_inputs(self.call.pick(inputs))
         if transform is not None:
             inputs = transform(inputs)
-        return call_network(network, to_device(inputs, device_of(network), dtype_of(network)), self.call)
+        return call_network(network, to_device(inputs, *placement(network)), self.call)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The precision in which a member gave its stored outputs, and in which it is run again."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -61,9 +61,13 @@ class Precision:
             return None, None
         return (_DTYPES.get(bits), None) if manner == "true" else (None, _DTYPES.get(bits))
 
-    @contextmanager
-    def applied(self, device: torch.device) -> Iterator[None]:
+    def applied(self, device: torch.device) -> AbstractContextManager[None]:
         """Compute in it, unless the caller has switched autocast on."""
+        is_plain = self.name == "32-true" and torch.get_default_dtype().itemsize > 2
+        return nullcontext() if is_plain and not torch.is_autocast_enabled(device.type) else self._set(device)
+
+    @contextmanager
+    def _set(self, device: torch.device) -> Iterator[None]:
         weights, mixed = self.dtypes(device)
         if torch.is_autocast_enabled(device.type):
             mixed = torch.get_autocast_dtype(device.type)

@@ -49,6 +49,9 @@ class Source(Protocol):
     def read_tensors(self, references: References) -> dict[str, Tensor]:
         """Stored tensors by their references."""
 
+    def in_parts(self, references: References) -> Iterator[References]:
+        """The same references a few at a time."""
+
     def verify_tensors(self, references: Iterable[str]) -> None:
         """Raise `DamageError` unless they can be read."""
 
@@ -87,8 +90,8 @@ class Runner:
         #: Members take turns in one module, so threads must take turns too.
         self.lock = getattr(self, "lock", None) or threading.RLock()
 
-    def _read(self, references: References) -> dict[str, Tensor]:
-        return self.society.read_tensors(references)
+    def _read(self, references: References) -> Iterator[Weights]:
+        return map(self.society.read_tensors, self.society.in_parts(references))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"networks": None, "lock": None}
@@ -232,12 +235,8 @@ class Runner:
             batches = list(batches)
             return of_folds(member, [self.unproved_outputs(part, batches, keep) for part in member.parts()])
         with self.lock:
-            return torch.cat(list(self._run(member, self.networks.load(member.body, keep), batches)))
-
-    @torch.no_grad()
-    def outputs_with(self, member: Member, weights: Weights, batches: Iterable[Any]) -> Tensor:
-        """Like `outputs`, with weights that are not stored."""
-        return torch.cat(list(self._run(member, self.networks.put(member.body, weights), batches)))
+            parts = list(self._run(member, self.networks.load(member.body, keep), batches))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _run(self, member: Member, network: nn.Module, batches: Iterable[Any]) -> Iterator[Tensor]:
         transform = self.transform(member)
@@ -271,9 +270,10 @@ class Runner:
         if not share.layers:
             return self.unproved_outputs(member, batches, keep)
         caught: list[Tensor] = []
-        first = self.networks.shell(member.body).module.get_submodule(share.layers[0])
-        with self.lock, first.register_forward_pre_hook(lambda _, given: caught.append(given[0].clone())):
-            self.unproved_outputs(member, batches, keep)
+        with self.lock:
+            first = self.networks.load(member.body, keep).get_submodule(share.layers[0])
+            with first.register_forward_pre_hook(lambda _, given: caught.append(given[0].clone())):
+                self.unproved_outputs(member, batches, keep)
         return torch.cat(caught)
 
     @torch.no_grad()
@@ -283,8 +283,7 @@ class Runner:
         if not share.layers:
             return features
         with self.lock, member.body.precision.applied(self.device):
-            network = self.networks.load(member.body, keep, share.layers)
-            layers = nn.Sequential(*map(network.get_submodule, share.layers))
+            layers = self.networks.load(member.body, keep, share.layers)
             return layers(features.to(dtype_of(layers)))
 
 

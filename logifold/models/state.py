@@ -82,6 +82,14 @@ def dtype_of(network: nn.Module) -> torch.dtype:
     return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
 
 
+def placement(network: nn.Module) -> tuple[torch.device | None, torch.dtype]:
+    """`device_of` and `dtype_of`, which the first parameter nearly always settles."""
+    first = next(network.parameters(), None)
+    if first is not None and first.is_floating_point():
+        return first.device, first.dtype
+    return device_of(network), dtype_of(network)
+
+
 @contextmanager
 def same_random_state() -> Iterator[None]:
     """Leave the generators of Python, NumPy and torch as they were."""

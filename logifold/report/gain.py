@@ -31,8 +31,9 @@ class Gain:
 
     Attributes:
         checkpoint: The best epoch's name and metric.
-        network: Those of the best single network, which may be a mean of weights.
-        vote: The vote's.
+        one_pass: Those of the best single network, which may be a mean of weights, voting with its heads.
+        has_heads: Whether it has any.
+        vote: The whole vote's.
         passes: How many networks it runs, where each of the others runs one.
         lead: How much better it is than the checkpoint.
         is_clear: Whether that is more than noise.
@@ -43,7 +44,8 @@ class Gain:
     metric: str
     n_rows: int
     checkpoint: tuple[str, float]
-    network: tuple[str, float]
+    one_pass: tuple[str, float]
+    has_heads: bool
     vote: float
     passes: int
     lead: float
@@ -58,12 +60,12 @@ class Gain:
         if self.operating_point:
             verdict += f" {self.operating_point}"
         checkpoint = figure(self.metric, self.checkpoint[1])
-        network = figure(self.metric, self.network[1])
+        one_pass = figure(self.metric, self.one_pass[1])
+        network = self.one_pass[0] + " and its heads" * self.has_heads
         vote = figure(self.metric, self.vote)
         return (
             f"{self.metric} on {count(self.n_rows, 'calibration row')}: best checkpoint "
-            f"{checkpoint} ({self.checkpoint[0]}, 1 pass), best single network "
-            f"{network} ({self.network[0]}, 1 pass), vote {vote} "
+            f"{checkpoint} ({self.checkpoint[0]}), one-pass vote {one_pass} ({network}), whole vote {vote} "
             f"({count(self.passes, 'pass')}). {verdict}"
         )
 
@@ -113,14 +115,23 @@ def measure_gain(society: Society, run_id: str | None, metric: Metric | None = N
     def score(answers: Tensor) -> float:
         return goal.sign * goal.judge(held.labels, answers, classes)
 
-    vote = rule.vote(held.charts(names).logits)
-    voted = goal.read(vote.probabilities, vote.prediction)
+    def answers_by(fitted: Glued) -> Tensor:
+        vote = fitted.vote(held.charts(fitted.atlas.charts).logits)
+        return goal.read(vote.probabilities, vote.prediction)
+
+    voted = answers_by(rule)
+    heads = [name for name in derived if members[name].role == "head"]
+    heads = [name for name in heads if count_passes([members[network], members[name]]) == 1]
+    one_pass = answers_of(network)
+    if heads:
+        one_pass = answers_by(Glued(metric=metric).fit(choosing.charts([network, *heads])))
     lead, least_lead, _ = paired_metric_interval(goal, held.labels, voted, answers_of(checkpoint), classes)
     return Gain(
         metric=goal.name,
         n_rows=len(held.labels),
         checkpoint=(checkpoint, score(answers_of(checkpoint))),
-        network=(network, score(answers_of(network))),
+        one_pass=(network, score(one_pass)),
+        has_heads=bool(heads),
         vote=score(voted),
         passes=count_passes([members[name] for name in rule.voters]),
         lead=lead,

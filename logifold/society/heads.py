@@ -1,8 +1,8 @@
 """Fitting heads on a network's embeddings of the training rows, and letting them join as members."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,17 +12,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from logifold.errors import LogifoldError
 from logifold.files import tensor_digest
 from logifold.members.checking import few_rows
-from logifold.members.feed import Feed
 from logifold.members.member import Head, Member, Weights
-from logifold.members.runner import Runner
 from logifold.models.calling import Call
 from logifold.models.embedding import Embedding, find_embedding
 from logifold.models.heads import Means, Neighbours, Reader, Ridge, frame_of
-from logifold.models.layout import labelled
 from logifold.society.candidates import Candidates, derive
 from logifold.society.membership import Membership
 from logifold.society.storage.tensors import contents
-from logifold.voting.labels import as_column
 from logifold.voting.targets import ClassName, owners, resolve_targets
 
 #: Heads are fitted on at most so many training rows, so their time and memory do not grow with the data.
@@ -56,97 +52,80 @@ def looks_trained(weights: Weights) -> bool:
     return bool(ratios) and bool(torch.stack(ratios).median() > 1.25)
 
 
-@dataclass
-class Embedder:
-    """A member's network with some weights, as far as its embeddings."""
-
-    runner: Runner
-    member: Member
-    network: nn.Module
-    embedding: Embedding
-
-    @classmethod
-    def find(cls, runner: Runner, member: Member, weights: Weights, inputs: Any) -> "Embedder | None":
-        """``None`` where no embedding can be found. ``inputs`` is any batch."""
-        embedder = cls(runner, member, runner.networks.put(member.body, weights), Embedding(""))
-        embedding = find_embedding(embedder.network, embedder._running(few_rows(member.body, inputs)))
-        return None if embedding is None else replace(embedder, embedding=embedding)
-
-    def _running(self, inputs: Any) -> Callable[[], Tensor]:
-        @torch.no_grad()
-        def run() -> Tensor:
-            with self.member.body.precision.applied(self.runner.device):
-                return self.member.body.run(self.network, inputs, self.runner.transform(self.member))
-
-        return run
-
-    def __call__(self, inputs: Any) -> Tensor:
-        """(rows, features) on the CPU."""
-        return self.embedding.of(self.network, self._running(inputs))[:, : sum(self.embedding.widths)].cpu()
-
-    def of_rows(self, feed: Feed, most: int = MOST_ROWS) -> tuple[Tensor, list[Any]]:
-        """The (rows, features) of a feed's first rows, and their labels."""
-        features = []
-        labels: list[Any] = []
-        with closing(feed.batches(seed=0)) as batches:
-            for batch in batches:
-                inputs, given = labelled(batch, feed.unpack)
-                labels += as_column(given)
-                features.append(self(inputs))
-                if len(labels) >= most:
-                    break
-        return torch.cat(features), labels
-
-    def affordable_units(self, inputs: Any, n_targets: int) -> int:
-        """How many random features cost `UNITS_SHARE` of the network's own pass."""
-        with FlopCounterMode(display=False) as counter:
-            n_rows = len(self(few_rows(self.member.body, inputs)))
-        products = counter.get_total_flops() / 2 / n_rows
-        return min(MOST_UNITS, int(UNITS_SHARE * products / (sum(self.embedding.widths) + n_targets)))
-
-
 def add_heads(
     candidates: Candidates, parent: Member, heads: bool | str = True, start: Weights | None = None
 ) -> list[Member]:
     """Fit heads on a member's embeddings, or on those of its network with the weights that it began with.
 
-    A start joins only if it tells the classes apart. Nothing joins where there are no embeddings.
+    ``start`` need hold only the tensors that may have changed. It joins only if it tells the classes apart.
+    Nothing joins where there are no embeddings, or no training rows with a class each.
     """
     society = candidates.society
-    weights = society.weights(parent) if start is None else start
-    inputs = candidates.val.first_inputs()
-    embedder = Embedder.find(candidates.runner, parent, weights, inputs)
-    if embedder is None:
+    stored = parent.body.weights
+    changed = start or {}
+    weights = society.read_tensors({key: stored[key] for key in stored.keys() - changed.keys()}) | changed
+    candidates.put(parent, [weights])
+    trial = partial(candidates.run, parent, few_rows(parent.body, candidates.val.first_inputs()))
+    embedding = find_embedding(candidates.network(parent), trial)
+    if embedding is None or not _has_training_rows(candidates, parent):
         return []
-    last = f"{embedder.embedding.last}."
-    stored = contents(parent.body.weights)
-    if start is not None and all(
-        key.startswith(last) or tensor_digest(start[key]) == stored[key] for key in stored
-    ):
+    digests = contents(stored)
+    in_body = (key for key in changed if not key.startswith(f"{embedding.last}."))
+    if start is not None and all(tensor_digest(start[key]) == digests.get(key) for key in in_body):
         # The body was frozen, so the trained network's heads are these.
         return []
-    features, labels = embedder.of_rows(candidates.training_sample(MOST_ROWS))
-    positions = candidates.train_reader()(labels)
-    targets, rows, truth = _well_known(society, parent.targets, positions)
+    features, labels = candidates.training_features(parent, embedding, MOST_ROWS)
+    targets, rows, truth = _well_known(society, parent.targets, candidates.train_reader()(labels))
     if len(targets) < 2 or not features.isfinite().all():
         return []
-    widths = embedder.embedding.widths
-    frame = frame_of(features[rows], widths)
-    features = Reader.of(widths, **frame).normalised(features[rows])
-    readers: dict[str, Reader] = {"means": Means.fit(widths, frame, features, truth)}
-    if (units := embedder.affordable_units(inputs, len(targets))) >= LEAST_UNITS:
-        readers["ridge"] = Ridge.fit(widths, frame, features, truth, units)
-    if heads == "neighbours":
-        readers["neighbours"] = Neighbours.fit(widths, frame, features, truth)
-    val = candidates.val.in_order(torch.cat(list(map(embedder, candidates.val.kept_inputs()))))
+    units = _affordable_units(trial, sum(embedding.widths) + len(targets))
+    features = features[rows]
+    readers = fit_readers(features, truth, embedding.widths, units, heads == "neighbours")
+    features = candidates.validation_features(parent, embedding)
     joined = []
     for name, reader in readers.items():
-        logits = temper(society, reader, targets, val)
+        logits = temper(society, reader, targets, features)
         if logits is not None:
+            # Each head is proved in a copy of the network of its own.
+            candidates.runner.networks.release()
             tag = f"{'head' if start is None else 'start'}-{name}"
-            member = headed(parent, tag, targets, embedder.embedding, name, reader)
+            member = headed(parent, tag, targets, embedding, name, reader)
             joined.append(candidates.admit(member, logits, joint_weights(weights, reader), [parent]))
+    candidates.runner.networks.release()
     return joined
+
+
+def fit_readers(
+    features: Tensor, truth: Tensor, widths: Sequence[int], units: int, has_neighbours: bool = False
+) -> dict[str, Reader]:
+    """The heads by name, from (rows, features) embeddings and their (rows,) targets."""
+    frame = frame_of(features, widths)
+    rows = Reader.of(widths, **frame).normalised(features)
+    readers: dict[str, Reader] = {"means": Means.fit(widths, frame, rows, truth)}
+    if units >= LEAST_UNITS:
+        readers["ridge"] = Ridge.fit(widths, frame, rows, truth, units)
+    if has_neighbours:
+        readers["neighbours"] = Neighbours.fit(widths, frame, rows, truth)
+    return readers
+
+
+def _has_training_rows(candidates: Candidates, member: Member) -> bool:
+    """Whether training batches are like validation's, as they are not with mixed labels or two crops."""
+    if not candidates.reads_training_rows(member):
+        return False
+    try:
+        candidates.train_reader()(candidates.training_labels())
+    except LogifoldError:
+        return False
+    return True
+
+
+def _affordable_units(run: Callable[[], Tensor], products_per_unit: int) -> int:
+    """How many random features cost `UNITS_SHARE` of the network's own pass."""
+    with FlopCounterMode(display=False) as counter:
+        n_rows = len(run())
+    products = counter.get_total_flops() / 2 / n_rows
+    return min(MOST_UNITS, int(UNITS_SHARE * products / products_per_unit))
 
 
 def _well_known(

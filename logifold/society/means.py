@@ -1,6 +1,6 @@
 """Means of one run's weights: its last epochs, a running mean, and a greedy soup (Wortsman and others)."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -38,26 +38,41 @@ class RunningMean:
         """Take the weights after a step."""
         rate = 1 - (self.step / step) ** 10
         self.step = step
-        for key, tensor in weights.items():
-            self.weights[key] = _blend(
-                self.weights.get(key), _wide(tensor.detach().to("cpu", copy=True)), rate
-            )
+        self.weights = {key: _blend(self.weights.get(key), tensor, rate) for key, tensor in weights.items()}
 
 
 @dataclass
 class _Mean:
+    """The mean of its ``parents``' stored weights, with the tensors that it holds in place of theirs."""
+
     parents: Sequence[Member]
     member: Member
-    weights: dict[str, Tensor]
-    logits: Tensor
-    loss: float
+    held: dict[str, Tensor]
+    logits: Tensor | None = None
+    loss: float = torch.inf
+
+    def parts(self, society: Membership) -> Iterator[dict[str, Tensor]]:
+        """Its weights, a few at a time, in the types and sizes of the last parent's."""
+        for references in society.in_parts(self.parents[-1].body.weights):
+            last = society.read_tensors(references)
+            mean: dict[str, Tensor] = {}
+            keys = references.keys() - self.held.keys()
+            for count, parent in enumerate(self.parents, 1):
+                stored = parent.body.weights
+                own = society.read_tensors({key: stored[key] for key in keys if key in stored})
+                mean |= {key: _blend(mean.get(key), tensor, 1 / count) for key, tensor in own.items()}
+            yield {
+                key: self.held.get(key, mean.get(key, like)).to("cpu", like.dtype)
+                for key, like in last.items()
+            }
 
 
 def require_alike(society: Membership, members: Sequence[Member]) -> None:
     """Refuse members whose weights do not mean the same things."""
 
     def shapes(member: Member) -> dict[str, torch.Size]:
-        return {key: tensor.shape for key, tensor in society.weights(member).items()}
+        parts = map(society.read_tensors, society.in_parts(member.weights or {}))
+        return {key: tensor.shape for part in parts for key, tensor in part.items()}
 
     first = members[0]
     for other in members[1:]:
@@ -95,6 +110,8 @@ def add_means(
     trials = _Trials(candidates, epochs, metric)
     if running is not None and running.weights:
         trials.attempt(epochs[-1:], "the last steps", running.weights)
+        # It stays in memory only for as long as it is among the best.
+        running.weights = {}
     for size in WINDOWS:
         trials.attempt_mean(epochs[-size:], f"the last {len(epochs[-size:])} stored epochs")
     soup = best_first[:SOUP_START]
@@ -104,14 +121,11 @@ def add_means(
         if richer < loss:
             soup = [*soup, member]
             loss = richer
-    return [
-        candidates.admit(replace(mean.member, tag=f"mean-{number}"), mean.logits, mean.weights, mean.parents)
-        for number, mean in enumerate(trials.best, 1)
-    ]
+    return trials.admit_best()
 
 
 class _Trials:
-    """The means of one run that have been tried, of which only the best stay in memory."""
+    """The means of one run that have been tried, of which the best are remembered."""
 
     def __init__(self, candidates: Candidates, epochs: Sequence[Member], metric: Metric) -> None:
         self.candidates = candidates
@@ -121,57 +135,60 @@ class _Trials:
         self._losses: dict[frozenset[str], float] = {}
         first, last = (contents(member.body.weights) for member in (epochs[0], epochs[-1]))
         # Statistics that training left alone are those of a frozen layer.
-        self._moving = {
-            start: layer
-            for start, layer in candidates.norms(epochs[0]).items()
+        self._moving = [
+            start
+            for start in candidates.norms(epochs[0])
             if first[f"{start}running_mean"] != last[f"{start}running_mean"]
-        }
+        ]
 
     def attempt_mean(self, parents: Sequence[Member], words: str) -> float:
         """The loss of some epochs' mean. One epoch is no mean."""
         key = frozenset(parent.name for parent in parents)
         if key not in self._losses and len(key) > 1:
-            self._losses[key] = self.attempt(parents, words, _mean(map(self.society.weights, parents)))
+            self._losses[key] = self.attempt(parents, words, {})
         return self._losses.get(key, torch.inf)
 
-    def attempt(self, parents: Sequence[Member], words: str, mean: Mapping[str, Tensor]) -> float:
-        """The loss of some weights, which come from these epochs as the ``words`` say."""
+    def attempt(self, parents: Sequence[Member], words: str, held: Mapping[str, Tensor]) -> float:
+        """The loss of a `_Mean`, which comes from these epochs as the ``words`` say."""
+        candidates = self.candidates
         member = derive(parents, "mean", "mean", of=words)
-        like = self.society.weights(parents[-1])
-        weights = {key: mean.get(key, tensor).to("cpu", tensor.dtype) for key, tensor in like.items()}
-        if self._moving:
-            self.candidates.renormalise(member, weights, self._moving)
-        logits = self.candidates.logits(member, weights)
-        if logits is None:
+        mean = _Mean(parents, member, dict(held))
+        candidates.put(member, mean.parts(self.society))
+        # With no training rows, the mean of the statistics must do.
+        if self._moving and candidates.reads_training_rows(member):
+            statistics = candidates.statistics(member, self._moving)
+            candidates.put(member, [statistics])
+            mean.held |= statistics
+        mean.logits = candidates.logits(member)
+        if mean.logits is None:
             return torch.inf
         validation = self.society.validation
         assert validation is not None
         rows = ~validation.calibration
         classes = self.society.classes
         targets = resolve_targets(classes, member.targets, member.name)
-        loss = tempered_loss(self.metric, logits[rows], targets, validation.labels[rows], classes)
-        self.best = sorted(
-            [*self.best, _Mean(parents, member, weights, logits, loss)], key=lambda one: one.loss
-        )[:KEPT]
-        return loss
+        mean.loss = tempered_loss(self.metric, mean.logits[rows], targets, validation.labels[rows], classes)
+        self.best = sorted([*self.best, mean], key=lambda one: one.loss)[:KEPT]
+        return mean.loss
 
+    def admit_best(self) -> list[Member]:
+        """One is in memory at a time, so the running mean, which is there already, goes first."""
+        numbered = sorted(enumerate(self.best, 1), key=lambda item: len(item[1].parents) > 1)
+        return [self._admit(mean, f"mean-{number}") for number, mean in numbered]
 
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+    def _admit(self, mean: _Mean, tag: str) -> Member:
+        assert mean.logits is not None
+        weights = {key: tensor for part in mean.parts(self.society) for key, tensor in part.items()}
+        mean.held = {}
+        return self.candidates.admit(replace(mean.member, tag=tag), mean.logits, weights, mean.parents)
 
 
 def _blend(mean: Tensor | None, value: Tensor, rate: float) -> Tensor:
-    """A step from a mean towards a value. Counts, and buffers that have changed size, take the value."""
+    """Move a mean towards a value, in place. Counts, and buffers that have changed size, take the value."""
+    dtype = torch.float32 if value.is_floating_point() and value.itemsize < 4 else value.dtype
     if mean is None or mean.shape != value.shape or not value.is_floating_point():
-        return value
+        return value.detach().to("cpu", copy=True).to(dtype)
+    value = value.detach().cpu().to(dtype)
     mean = mean.cpu()
     # What has not changed stays bit for bit, so a frozen body is still stored once and a mask keeps its -inf.
-    return mean if mean.equal(value) else mean.lerp(value, rate)
-
-
-def _mean(each: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    mean: dict[str, Tensor] = {}
-    for count, weights in enumerate(each, 1):
-        for key, value in weights.items():
-            mean[key] = _blend(mean.get(key), _wide(value), 1 / count)
-    return mean
+    return mean if mean.equal(value) else mean.lerp_(value, rate)

@@ -104,7 +104,7 @@ class Membership:
         pruning = self.read_note("committees").get("pruning", {})
         header = self._store.header
         spared: set[str] = set()
-        for names, unexposed in [*pruning.get("earlier", []), (pruning.get("spared", []), [])]:
+        for names, unexposed in pruning.get("spared", []):
             if header["validation"] not in [*unexposed, *header.get("unexposed", [])]:
                 spared.update(names)
         return [name for name in self.active if name not in spared]
@@ -153,6 +153,11 @@ class Membership:
     def revision(self) -> object:
         """Changes whenever the classes, the members or the committees do, and is cheap to ask."""
         return self._store.state()
+
+    @property
+    def recent_revision(self) -> object:
+        """The same with no look at the disk, but once a second or after this process has written."""
+        return self._store.recent_state()
 
     def evidence(self, committee: Committee = None) -> Evidence:
         """The members' validation logits, read from disk as they are needed. Damaged ones are left out."""
@@ -226,6 +231,10 @@ class Membership:
     def read_tensors(self, references: References) -> dict[str, Tensor]:
         """Stored tensors by their references."""
         return self._store.tensors.get(references)
+
+    def in_parts(self, references: References) -> Iterator[References]:
+        """The same references a few at a time, for reading a network with no whole copy of it."""
+        return self._store.tensors.parts(references)
 
     def size_of(self, members: Iterable[Member]) -> int:
         """The bytes of some members' weights on the disk. A tensor that they share counts once."""

@@ -1,9 +1,9 @@
 """Freeing the disk: removing members, and dropping the weights that nothing uses.
 
 The note of the committees keeps the latest ``pruning``: the ``pools`` of charts that each vote was fitted to,
-the ``state`` for which those hold, and the members that were ``spared`` only by a fit on all rows. No promise
-uses those, but on the validation sets that the header lists as ``unexposed``, which have none of those rows.
-Under ``earlier`` are the spared of each pruning before, with the sets that were unexposed to it.
+the ``state`` for which those hold, and for each pruning so far the members that it ``spared`` only for a fit
+on all rows. No promise uses those, but on the validation sets that have none of those rows: the ones listed
+beside them, and the ones that the header lists as ``unexposed``.
 """
 
 import warnings
@@ -60,7 +60,8 @@ def remove(society: Membership, members: Sequence[str]) -> None:
         if isinstance(members, str) and members in society.committees:
             runs = set()
         unfinished = [run for run in _unfinished(society) if run in runs]
-        if busy := [run for run in unfinished if fingerprint(run) in folds.training_now(society)]:
+        training = folds.training_now(society) if unfinished else set()
+        if busy := [run for run in unfinished if fingerprint(run) in training]:
             raise LogifoldError(f"A fold of {listing(busy)} is training now. Stop it first.")
         others = [name for name in names if name not in (*lost, *unfinished)]
         chosen = society.select(members if others == names else others)
@@ -165,14 +166,13 @@ def _retire(
     # One that an earlier pruning spared stays suspect for as long as those rows are in use.
     last = society.read_note("committees").get("pruning", {})
     unexposed = store.header.get("unexposed", [])
-    suspects: list[tuple[list[str], list[str]]] = [*last.get("earlier", []), (last.get("spared", []), [])]
-    earlier = [(names, keys + unexposed) for names, keys in suspects if names]
+    earlier = [(names, keys + unexposed) for names, keys in last.get("spared", []) if names]
     with store.writing() as files:
         store.stage_header(files, unexposed=[])
     with society.edit_note("committees") as note:
         note["inactive"] = sorted({*note.get("inactive", []), *unused})
         state = voting_state(society, active)
-        note["pruning"] = {"state": state, "pools": pools, "spared": sorted(spared), "earlier": earlier}
+        note["pruning"] = {"state": state, "pools": pools, "spared": [*earlier, (sorted(spared), [])]}
 
 
 def _surplus_of_folds(society: Membership, busy: set[str]) -> int:

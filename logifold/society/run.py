@@ -6,14 +6,14 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from logifold.errors import DamageError, LogifoldError
 from logifold.members.checking import RANDOM_DATA, few_rows, mismatch, with_proof
-from logifold.members.describing import body_of, stand_in, unpacker, weights_for
+from logifold.members.describing import body_of, network_for, stand_in, unpacker, weights_for
 from logifold.members.feed import Feed
 from logifold.members.loaders import planned_rows, require_whole_pass
 from logifold.members.member import Head, Member
@@ -22,21 +22,23 @@ from logifold.members.runner import Runner
 from logifold.models.batches import count_inputs
 from logifold.models.copying import bare_network
 from logifold.models.finding import Finder, Found
-from logifold.models.state import device_of, plain_key, same_random_state, weights_of
+from logifold.models.layout import Unpack
+from logifold.models.state import device_of, same_random_state, weights_of
+from logifold.models.views import plan_views
 from logifold.society import folds
 from logifold.society.admitting import Answers
 from logifold.society.candidates import Candidates, are_numbers
-from logifold.society.heads import add_heads, looks_trained
+from logifold.society.extras import Extras
 from logifold.society.keep import Keep
 from logifold.society.labelling import Labelling, read_labels
-from logifold.society.means import RunningMean, add_means
 from logifold.society.membership import Membership
+from logifold.society.passes import Passes, dismiss
 from logifold.society.premises import check_run
-from logifold.society.ranking import ranked
 from logifold.society.room import Room
 from logifold.society.run_options import RunOptions
 from logifold.society.series import Series
-from logifold.society.views import add_views, require_sound, viewed
+from logifold.society.views import require_sound, viewed
+from logifold.society.writer import Writer
 from logifold.voting.labels import as_column
 from logifold.voting.row_checks import require_home_rows
 from logifold.voting.targets import resolve_targets
@@ -94,15 +96,15 @@ class Run:
         self._precision = precision
         self._trainer = trainer
         self._seconds: float = state.get("seconds", 0.0)
-        self._mean = RunningMean(**state.get("mean", {}))
+        self._extras = Extras(options, state)
+        self._writer = Writer()
         self._step: int = state.get("step", 0)
         self._last_step: int | None = None
-        #: The weights that may change, as the run began with them, if they had been trained before.
-        self._start: dict[str, Tensor] = state.get("start", {})
+        self._offered = ""
         self._read(val)
         self._try_out()
-        if options.heads and "seconds" not in state:
-            self._start = self._trained_start()
+        if "seconds" not in state:
+            self._extras.keep_start(network_for(model, self._member.body))
         if epochs != 0:
             self._room().announce(epochs, may_stop)
         # Which epochs are best is known only once all the folds have answered.
@@ -123,6 +125,7 @@ class Run:
 
     def close(self) -> None:
         """Say that no more is stored, so that the epochs of an unfinished fold may be removed."""
+        self.collect()
         self._presence = None
 
     def begin(self) -> None:
@@ -143,8 +146,7 @@ class Run:
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint must hold for the run to go on. Give it back as ``state``."""
         state = {"run_id": self.run_id, "seconds": self._seconds, "step": self._step}
-        state |= {"start": self._start} if self._start else {}
-        return state | ({"mean": vars(self._mean).copy()} if self.options.average else {})
+        return state | self._extras.state_dict()
 
     def read_again(self, val: Feed) -> None:
         """Go on with another validation loader. If it has other rows, the first is kept."""
@@ -191,20 +193,19 @@ class Run:
     def _find(self) -> None:
         """Watch how the model gives its scores."""
         options = self.options
-        unpack = options.unpack or getattr(bare_network(self.model, whole=True), "_chart_unpack", None)
+        unpack = _own_unpack(options, self.model)
         with self._evaluating() as twin:
             width = len(self._labelling.targets)
             finder = Finder(
                 twin, self._batch, self._who, width, unpack, options.outputs, options.kind, self._trainer
             )
             found = finder.find()
-        self._unpack = unpack
         self._describe(found)
 
     def _describe(self, found: Found) -> None:
         #: How the model gives its scores.
         self.found = found = self._labelling.applied(found)
-        self._val.unpack = unpacker(found, self._unpack)
+        self._val.unpack = unpacker(found.call.layout, _own_unpack(self.options, self.model))
         name = self.options.name
         body = body_of(self.model, name, found, self._val)
         self._member = Member(name, name, self._labelling.targets, Head(found.kind), [body], "epoch")
@@ -216,44 +217,17 @@ class Run:
             network = bare_network(twin, self.found.is_whole)
             if self.options.weights or not self.found.is_returned:
                 member.logits(member.body.run(network, few_rows(member.body, self._inputs)).nan_to_num())
-            weights = weights_of(network) if self.options.weights else {}
-        if not self.options.has_extras:
-            return
-        if self.options.heads and self._train is None:
-            raise LogifoldError(f"{self._who}: heads are fitted on training rows. Pass the training loader.")
+            if self.options.views is None:
+                return
+            weights = weights_of(network)
         candidates = self._candidates()
         with same_random_state():
-            candidates.runner.networks.put(member.body, weights)
-            if self.options.views is not None:
-                require_sound(candidates, viewed(self.home, member, self.options.views))
-            if self.options.average and candidates.norms(member):
-                self._require_training_inputs(candidates, weights)
+            candidates.put(member, [weights])
+            require_sound(candidates, viewed(self.home, member, self.options.views))
 
-    def _require_training_inputs(self, candidates: Candidates, weights: Mapping[str, Tensor]) -> None:
-        try:
-            candidates.runner.outputs_with(self._member, weights, [candidates.train.first_inputs()])
-        except Exception as error:  # The user's own code runs here, and may raise anything.
-            raise LogifoldError(
-                f"{self._who}: a mean's batch norm is measured on training inputs, but a training batch "
-                f"cannot be read as a validation batch is ({error}). Give the training loader, and an "
-                "`unpack` that reads both, or average=False."
-            ) from error
-
-    def _trained_start(self) -> dict[str, Tensor]:
-        network = bare_network(self.model, self.found.is_whole)
-        if any(map(is_lazy, network.parameters())):
-            return {}
-        weights = weights_of(network)
-        frozen = {plain_key(key) for key, weight in network.named_parameters() if not weight.requires_grad}
-        if not looks_trained(weights):
-            return {}
-        return {
-            key: tensor.detach().to("cpu", copy=True) for key, tensor in weights.items() if key not in frozen
-        }
-
-    def _candidates(self) -> Candidates:
+    def _candidates(self, is_shared: bool = False) -> Candidates:
         runner = Runner(self.home, {self.options.name: self.model}, device=device_of(self.model))
-        return Candidates(self.home, runner, self._val, self._train)
+        return Candidates(self.home, runner, self._val, self._train, is_shared)
 
     def _warn(self, message: str) -> None:
         self._series.warn_once("outputs", f"{self._who}: {message}")
@@ -274,8 +248,8 @@ class Run:
             number: How many steps have been taken, if not one more than at the last call.
         """
         self._step = self._step + 1 if number is None else number
-        if self.options.average and self._mean.is_due(self._step):
-            self._mean.update(self._step, weights_for(self.model, self._member.body))
+        with self._skipping("the running mean"):
+            self._extras.step(self._step, network_for(self.model, self._member.body))
 
     def offer(
         self,
@@ -285,6 +259,7 @@ class Run:
         outputs: Tensor | None = None,
         labels: Any = None,
         tag: str | None = None,
+        wait: bool = True,
     ) -> Member | None:
         """Validate the model as it is now, and store it unless ``keep`` says otherwise.
 
@@ -294,14 +269,17 @@ class Run:
             outputs: The model's (rows, outputs) on the validation rows in order, if you have them already.
             labels: Those that you saw on these rows, which must not have changed.
             tag: What follows the run's name in the member's, if not ``epoch-003`` and so on.
+            wait: Without it, a large model is written while training goes on. Then call `collect` before
+                you save a checkpoint.
 
-        Returns the member, if it joined.
+        Returns the member, if it has joined.
         """
         tag = tag or f"epoch-{epoch:03d}"
         self._seconds += time.monotonic() - self._clock
+        self.collect()
+        self._offered = repr(f"{self._series.label}/{tag}")
         self._last_step = epoch if step is None else step
-        joined = None
-        with self._skipping(repr(f"{self._series.label}/{tag}")):
+        with self._skipping(self._offered):
             if labels is not None and not self._labelling.reader(as_column(labels)).equal(self._labels):
                 raise LogifoldError("the validation loader no longer gives the rows that it gave at first.")
             self._room().require_one_more()
@@ -312,11 +290,26 @@ class Run:
             recipe = self.options.recipe | {"epochs": epoch + 1}
             member = replace(member, tag=tag, epoch=epoch, step=step, lineage=lineage, recipe=recipe)
             weights = [weights_for(self.model, body) for body in member.bodies]
-            joined = self._series.offer(
-                member, Answers(logits, self._labels, self._val.ids, self._is_trained), weights
-            )
+            answers = Answers(logits, self._labels, self._val.ids, self._is_trained)
+            self._writer.begin(partial(self._series.offer, member, answers), weights, wait)
+        joined = None if self.is_writing else self.collect()
         self._clock = time.monotonic()
         return joined
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether the last epoch offered is still on its way to the disk."""
+        return self._writer.is_busy
+
+    def collect(self) -> Member | None:
+        """Wait for that epoch. Returns its member if it joined, and has not been returned before."""
+        with self._skipping(self._offered):
+            return self._writer.collect()
+        return None
+
+    def has_stored(self, step: int) -> bool:
+        """Whether the weights after so many steps are a member's."""
+        return any((each.run_id, each.step) == (self.run_id, step) for each in self.home.members.values())
 
     def _validate(self, outputs: Tensor | None) -> tuple[Member, Tensor]:
         """The member with its proof, and its (rows, targets) logits."""
@@ -357,15 +350,25 @@ class Run:
             body = with_proof(body, member.head.kind, network, None, self._inputs)
         return replace(member, bodies=[body], mismatch=fault), logits
 
-    def finish(self, step: int | None = None) -> None:
-        """Add the means and the views, and join the folds. Leaving the ``with`` block does this."""
+    def finish(self, step: int | None = None, is_shared: bool = False) -> None:
+        """Add the means, views and heads, and join the folds. Leaving the ``with`` block does this.
+
+        Args:
+            step: The optimizer steps taken in all.
+            is_shared: Whether every other rank calls `assist` meanwhile.
+        """
         options = self.options
         step = (self._last_step or 0) if step is None else step
-        if options.fold is not None and folds.has_finished(self.society, self.run_id, step):
-            return
-        if options.has_extras:
-            with same_random_state(), self._skipping("its means, views and heads"):
-                self._add_extras()
+        try:
+            self.collect()
+            if options.fold is not None and folds.has_finished(self.society, self.run_id, step):
+                return
+            if options.has_extras:
+                with same_random_state(), self._skipping("its means, views and heads"):
+                    self._add_extras(self._candidates(is_shared))
+        finally:
+            if is_shared:
+                dismiss()
         if options.fold is None:
             self.joined = self.run_id
             return
@@ -373,31 +376,30 @@ class Run:
             number = options.fold.number
             self.joined = folds.finish(self.society, options.name, number, self.run_id, step, options.keeping)
 
-    def _add_extras(self) -> None:
-        """The means, and then the views and heads of the best network."""
-        candidates = self._candidates()
-        metric = self.options.keeping.metric
+    def _add_extras(self, candidates: Candidates) -> None:
         stored = (member for member in self.home.members.values() if member.run_id == self.run_id)
         epochs = [member for member in stored if not member.is_derived and self.home.is_whole(member)]
-        epochs = [member for member in epochs if not candidates.runner.obstacle(member)]
-        if epochs:
-            # A run that has trained no further makes the same members again, and those may stay.
-            self._series.drop_derived(epochs[-1].number if self._last_step is None else math.inf)
-        means: list[Member] = []
-        if epochs and self.options.average:
-            with self._skipping("the means"):
-                means = add_means(candidates, epochs, metric, self._mean)
-        if not epochs:
-            return
-        best = ranked(self.home, [*epochs, *means], metric)[0]
-        if self.options.views is not None:
-            with self._skipping("the views"):
-                add_views(candidates, best, self.options.views)
-        if self.options.heads:
-            with self._skipping("the heads"):
-                add_heads(candidates, best, self.options.heads)
-                if self._start:
-                    add_heads(candidates, best, self.options.heads, self.home.weights(best) | self._start)
+        epochs = [member for member in epochs if member.bodies and not member.mismatch]
+        try:
+            if epochs and not candidates.runner.obstacle(epochs[-1]):
+                # A run that has trained no further makes the same members again, and those may stay.
+                self._series.drop_derived(epochs[-1].number if self._last_step is None else math.inf)
+                self._extras.add(candidates, epochs, self._skipping)
+        finally:
+            candidates.runner.networks.release()
+
+
+def assist(society: Membership, options: RunOptions, model: nn.Module, val: Feed, train: Any) -> None:
+    """Run this rank's share of the passes with which rank 0 finishes. No file is read."""
+    views = plan_views(options.views)[1]
+    runner = Runner(society, {options.name: model, **views}, device=device_of(model))
+    with same_random_state():
+        Passes(runner, val, train, is_shared=True).serve(_own_unpack(options, model))
+    runner.networks.release()
+
+
+def _own_unpack(options: RunOptions, model: nn.Module) -> Unpack | None:
+    return options.unpack or getattr(bare_network(model, whole=True), "_chart_unpack", None)
 
 
 class Bystander:
@@ -412,4 +414,4 @@ class Bystander:
     def step(self, *_: Any, **__: Any) -> None:
         """Nothing is done here."""
 
-    offer = finish = begin = close = state_dict = step
+    offer = collect = finish = begin = close = state_dict = step

@@ -33,9 +33,9 @@ class RunOptions:
     keep: int | float | dict[str, Any] | None = None
     weights: bool = True
     kind: str | None = None
-    average: bool = False
+    average: bool = True
     views: Any = None
-    heads: bool | str = False
+    heads: bool | str = True
     fold: Fold | None = None
     metric: Metric | None = None
     lineage: Lineage = field(default_factory=lambda: Lineage("harvest"))
@@ -51,10 +51,10 @@ class RunOptions:
         check_heads(self.heads, self.who)
         if not plan_views(self.views)[0]:
             self.views = None
-        if self.has_extras and not self.weights:
-            raise LogifoldError(
-                f"{self.who}: means, views and heads need the weights. Leave out weights=False."
-            )
+        if not self.weights:
+            if self.views is not None:
+                raise LogifoldError(f"{self.who}: views need the weights. Leave out weights=False.")
+            self.average = self.heads = False
 
     @property
     def has_extras(self) -> bool:

@@ -117,9 +117,13 @@ class Series:
         return joined
 
     def drop_derived(self, before: float = math.inf) -> None:
-        """Remove the run's means, views and heads that joined before a number, since new ones are to come."""
+        """Remove the run's means, views and heads that joined before a number, since new ones are to come.
+
+        Those on its start stay, which further training does not change.
+        """
         members = self.society._store.known()[0].values()
         own = [member for member in members if member.run_id == self.run_id and member.is_derived]
+        own = [member for member in own if not str(member.tag).startswith("start-")]
         if left := self._drop([member.name for member in own if member.number < before]):
             self.society._store.strike(left)
 

@@ -142,7 +142,7 @@ class Society(Membership):
             name: The run's name, and its key in ``build``.
             model: The module that you train.
             val: The validation loader.
-            train: The training loader. It is checked for validation rows, and means need it for batch norm.
+            train: The training loader. It is checked for validation rows, and heads and batch norm need it.
             state: To resume a run, what its ``state_dict`` gave.
             epochs: How many you will offer, so that a run that cannot fit on the disk is refused at once.
             **options: The keywords of `Harvest`.

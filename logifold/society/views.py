@@ -49,7 +49,7 @@ def require_sound(candidates: Candidates, views: Mapping[str, Member]) -> None:
                     raise LogifoldError(
                         f"{who} is random, so its member could not be run again. Fix its changes."
                     )
-                body.run(runner.networks.shell(body).module, inputs, view)
+                body.run(candidates.network(member), inputs, view)
         except LogifoldError:
             raise
         except Exception as error:  # The user's own code runs here, and may raise anything.
@@ -64,9 +64,10 @@ def add_views(candidates: Candidates, parent: Member, views: Any) -> list[Member
     members = viewed(candidates.society, parent, views)
     require_sound(candidates, members)
     weights = candidates.society.weights(parent)
+    candidates.put(parent, [weights])
     joined = []
     for member in members.values():
-        logits = candidates.logits(member, weights)
+        logits = candidates.logits(member)
         if logits is None:
             warnings.warn(f"{member.name!r} is left out: its outputs hold NaN or infinity.", stacklevel=1)
         else:

@@ -34,7 +34,7 @@ class Catcher:
         self.options = options
         self.precision = precision
         self.labels: list[Any] | None = None if own_hooks(module) else []
-        self._unpack = unpacker(found, options.unpack or getattr(module, "_chart_unpack", None))
+        self._unpack = unpacker(found.call.layout, options.unpack or getattr(module, "_chart_unpack", None))
         # Listening would break a compiled graph.
         self._tap = None if found.is_returned or is_compiled(module) else found.tap
         self._listening = ExitStack()

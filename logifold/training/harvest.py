@@ -17,13 +17,14 @@ from logifold.errors import LogifoldError
 from logifold.files import local_path
 from logifold.members.feed import Feed
 from logifold.members.loaders import first_of_each, like, own_classes, planned_rows
+from logifold.members.member import Member
 from logifold.members.precision import Precision
 from logifold.models.finding import Found, Outputs
 from logifold.models.layout import Unpack
 from logifold.models.state import drop_caches
 from logifold.report.gain import closing_line
 from logifold.society.folds import Fold
-from logifold.society.run import Run
+from logifold.society.run import Run, assist
 from logifold.society.run_options import RunOptions
 from logifold.society.society import Society
 from logifold.training.catching import Catcher
@@ -33,6 +34,7 @@ from logifold.training.growth import Growth
 from logifold.training.lightning_internals import (
     LastPass,
     ends_with_average,
+    is_ending,
     passes_to_come,
     require_validation,
     validate_now,
@@ -50,7 +52,7 @@ _SHARDING = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
 
 
 class Harvest(Callback):
-    """Adds a member, with its weights and validation logits, after every validation pass of a fit.
+    """Adds a member after every validation pass of a fit, and means and heads when the fit ends.
 
     Args:
         society: A society, or its folder. A new one takes the classes of the `Chart` or of the data set.
@@ -61,7 +63,7 @@ class Harvest(Callback):
         unpack: Gives a batch's ``(inputs, labels)``, if not those that the step is seen to use.
         keep: A count of best epochs, the worst metric that will do, or a dict with any of ``best``,
             ``every`` and ``above``, or for a loss ``below``.
-        weights: Whether to store the weights as well as the outputs.
+        weights: Whether to store the weights as well as the outputs. Without them there are only epochs.
         kind: What the outputs are, where the step does not show it: ``logits``, ``probs`` or ``log-probs``.
         classes: For a new society, if the data set lists none.
         average: When the fit ends, add the best means of its weights.
@@ -85,9 +87,9 @@ class Harvest(Callback):
         *,
         kind: str | None = None,
         classes: Iterable[ClassName] | None = None,
-        average: bool = False,
+        average: bool = True,
         views: Any = None,
-        heads: bool | str = False,
+        heads: bool | str = True,
         fold: Fold | None = None,
         metric: Metric | None = None,
     ) -> None:
@@ -132,6 +134,8 @@ class Harvest(Callback):
         self._latest: list[int] | None = None
         self._unseen: list[int] | None = None
         self._due: list[int] | None = None
+        #: The same for the latest pass, whose member may still be on its way to the disk.
+        self._offered: list[int] | None = None
         self._suffix = ""
         self._has_started = False
         self._buffers: dict[str, Tensor] = {}
@@ -152,7 +156,26 @@ class Harvest(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         state = self._state if self._run is None else self._run.state_dict()
-        return {"run_id": None, **state, "due": self._due}
+        # With no step since, a checkpoint has that member's weights, and need not wait for it.
+        is_repeatable = self._run is not None and self._run.is_writing and self._unseen is None
+        return {
+            "run_id": None,
+            **state,
+            "due": self._due,
+            "writing": self._offered if is_repeatable else None,
+        }
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
+        if self._unseen is not None or is_ending(trainer):
+            self._collect(trainer)
+
+    def _collect(self, trainer: Trainer) -> None:
+        """Wait for the member that is being written."""
+        self._log(trainer, None if self._run is None else self._run.collect())
+
+    def _log(self, trainer: Trainer, joined: Member | None) -> None:
+        if self._run is not None and joined is not None:
+            self._growth.log(trainer, self._run.home, joined)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict
@@ -175,9 +198,9 @@ class Harvest(Callback):
 
     def _release(self) -> None:
         """Keep only what a later fit needs to go on with the run."""
-        self._state = self.state_dict()
         if self._run is not None:
             self._run.close()
+        self._state = self.state_dict()
         self._forget_fit()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -187,8 +210,14 @@ class Harvest(Callback):
         self._prepare(trainer, pl_module)
         self._has_started = True
         on_rank_zero(trainer, lambda: None if self._run is None else self._run.begin())
+        self._due = self._due or on_rank_zero(trainer, self._lost_in_writing)
         if self._due is not None:
             validate_now(trainer)
+
+    def _lost_in_writing(self) -> list[int] | None:
+        """The position of the checkpoint that the fit resumes from, if its member never reached the disk."""
+        position = self._state.get("writing")
+        return position if position and self._run and not self._run.has_stored(position[1]) else None
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -197,6 +226,8 @@ class Harvest(Callback):
         self._due = self._latest if validation_is_due(trainer, batch_idx) else None
         if self._run is not None:
             self._run.step(trainer.global_step)
+            if not self._run.is_writing:
+                self._collect(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if not self._has_started:
@@ -219,6 +250,7 @@ class Harvest(Callback):
         self._catcher = None
         if not self._has_started or trainer.sanity_checking:
             return
+        self._collect(trainer)
         drop_caches(pl_module)
         loader = whole_loader(trainer, self.options.who)
         is_new = loader is not self._loader
@@ -317,7 +349,7 @@ class Harvest(Callback):
         return Society(self._path, listed).classes
 
     def _offer(self, trainer: Trainer, catcher: Catcher) -> None:
-        epoch, step, ends_epoch = self._due or _position(trainer)
+        epoch, step, ends_epoch = self._offered = self._due or _position(trainer)
         self._due = self._unseen = None
         tag = f"epoch-{epoch:03d}" + ("" if ends_epoch else f"-step-{step}") + self._suffix
         shares = from_every_rank(trainer, (planned_rows(self._loader), catcher.outputs(), catcher.labels))
@@ -327,18 +359,22 @@ class Harvest(Callback):
             outputs, labels = _in_order(shares)
             if outputs is None:
                 self._run.watch_again()
-            joined = self._run.offer(epoch, step, outputs=outputs, labels=labels, tag=tag)
-            if joined is not None:
-                self._growth.log(trainer, self._run.home, joined)
+            self._log(
+                trainer, self._run.offer(epoch, step, outputs=outputs, labels=labels, tag=tag, wait=False)
+            )
 
         on_rank_zero(trainer, offer)
 
     def _finish(self, trainer: Trainer) -> None:
-        """Add the means and views, join the folds, and say what the run has bought."""
+        """Add the means, views and heads, join the folds, and say what the run has bought."""
+        if self._run is None:
+            feed = _feed(trainer, self._loader)
+            assist(self.society, self.options, trainer.lightning_module, feed, trainer.train_dataloader)
 
         def finish() -> None:
             assert self._run is not None
-            self._run.finish(trainer.global_step)
+            self._collect(trainer)
+            self._run.finish(trainer.global_step, is_shared=trainer.world_size > 1)
             if _LOG.isEnabledFor(logging.INFO) and (line := closing_line(self.society, self._run)):
                 _LOG.info(line)
 

@@ -113,6 +113,12 @@ class LastPass(Callback):
         self.then(trainer)
 
 
+def is_ending(trainer: Trainer) -> bool:
+    """Whether a fit that resumed from here might train no more."""
+    is_last_epoch = 0 < (trainer.max_epochs or 0) <= trainer.current_epoch + 1
+    return trainer.should_stop or is_last_epoch or 0 < trainer.max_steps <= trainer.global_step
+
+
 def passes_to_come(trainer: Any) -> int | None:
     """How many validation passes a fit has yet to make, if that is known."""
     batches = trainer.num_training_batches

@@ -56,7 +56,7 @@ class LogifoldModule(LightningModule):
         committee: Who votes, if not all the active members.
         build: Per run, a module or a function that makes one, for networks that the society cannot rebuild.
         unpack: Gives a batch's ``(inputs, labels)``, if not those that the members were validated on.
-        memory: Bytes of weights that stay loaded between calls of `forward`.
+        memory: Bytes of weights that stay loaded between direct calls.
         log_inputs: Let W&B have pictures of single inputs, and the rows' ids.
 
     Attributes:
@@ -114,8 +114,12 @@ class LogifoldModule(LightningModule):
         if self._adapts:
             refuse_early_answer()
         with self._runner.lock:
-            self._refresh()
-            return self._chunk([_as_batch(inputs, keywords)], keep=True).vote(self._placed_rule())
+            is_new = self._refresh(self.society.recent_revision)
+            vote = self._chunk([_as_batch(inputs, keywords)], keep=True).vote(self._placed_rule())
+            if is_new:
+                # Every member was proved in these, and most voters now have modules of their own.
+                self._runner.networks.release(residents=False)
+            return vote
 
     @property
     def _adapts(self) -> bool:
@@ -135,7 +139,7 @@ class LogifoldModule(LightningModule):
     def reasons(self, *inputs: Any, **keywords: Any) -> Reasons:
         """Which members spoke on each input, what they said, and how much each counted."""
         with self._runner.lock:
-            self._refresh()
+            self._refresh(self.society.recent_revision)
             rule = self._placed_rule()
             return rule.reasons(self._chunk([_as_batch(inputs, keywords)], keep=True).logits(rule.device))
 
@@ -222,11 +226,12 @@ class LogifoldModule(LightningModule):
         for batch, vote in self._pass.unsettled:
             batch._settle(decider.again(vote))
 
-    def _refresh(self) -> None:
-        """Fit the rule again if the society has changed."""
-        if (state := self.society.revision) == self._fitted_to:
-            return
+    def _refresh(self, state: object) -> bool:
+        """Fit the rule again if the society is in another state, and say whether it was."""
+        if state == self._fitted_to:
+            return False
         self._runner.to(self.device)
+        self._runner.networks.release()
         # The hold keeps the voters' weights readable if a harvest with `keep` removes them meanwhile.
         with self.society.snapshot(weights=True) as self._hold:
             wanted = self._rules["wanted"]
@@ -236,12 +241,13 @@ class LogifoldModule(LightningModule):
             self._rules["fitted"] = rule
             self._voters = Voters(self._runner, {name: members[name] for name in rule.atlas.charts})
             self._fitted_to = state
+        return True
 
     def _start(self, loaders: Any, compare: bool) -> None:
         loader, planned = plan_pass(self.trainer, loaders, predicting=not compare)
 
         def fit() -> tuple[Rule, Mapping[str, Member], list[Rule]]:
-            self._refresh()
+            self._refresh(self.society.revision)
             rule = self._rules["fitted"]
             rivals = (
                 fit_rivals(rule, lambda name: self.society.fit(name, None, list(self._voters.members)))

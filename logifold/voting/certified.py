@@ -83,14 +83,18 @@ class CertifiedRule(Rule):
         return evidence if self.accuracy is None and not self.goal.per_class else evidence.for_choosing()
 
     def certify(
-        self, hear: Callable[[Logits], Opinion], evidence: Evidence, unseen: Callable[[Evidence], Tensor]
+        self,
+        hear: Callable[[Logits], Opinion],
+        evidence: Evidence,
+        unseen: Callable[[Evidence], Tensor | None],
     ) -> None:
         """Fit the decision on the `fitting_rows`, and test it on the calibration rows.
 
         Args:
             hear: Gives the rule's opinion of some logits.
             evidence: All the validation rows.
-            unseen: Gives (rows, classes) probabilities for some evidence, from fits that never saw its rows.
+            unseen: Gives (rows, classes) probabilities for some evidence, from fits that never saw its rows,
+                or ``None`` if the rule's own will do.
         """
         goal = self.goal
         fitting = self.fitting_rows(evidence)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from logifold.errors import LogifoldError
 from logifold.voting.copies import find_originals, first_alike
-from logifold.voting.outputs import LazyLogits, Logits, take_rows
+from logifold.voting.outputs import Logits, take_charts, take_rows
 from logifold.voting.targets import Atlas, Targets, flat_target, owners
 
 #: By default, how many of so many validation rows are calibration rows. It is linear between these, and half
@@ -151,7 +151,7 @@ class Evidence:
     def charts(self, names: Iterable[str]) -> "Evidence":
         """The evidence of some of the charts."""
         atlas = Atlas(self.atlas.classes, {name: self.atlas.charts[name] for name in names})
-        logits = LazyLogits(atlas.charts, len(self.labels), lambda name, part: self.logits[name][part])
+        logits = take_charts(self.logits, atlas.charts, len(self.labels))
         return replace(self, atlas=atlas, logits=logits, trained=self.trained.intersection(atlas.charts))
 
     def sound(self) -> "Evidence":

@@ -17,6 +17,7 @@ from logifold.errors import listing
 from logifold.voting.decision import Decision, mix_of
 from logifold.voting.evidence import Evidence
 from logifold.voting.metrics import from_tallies, tallies
+from logifold.voting.outputs import leaders
 from logifold.voting.targets import ClassName
 
 #: A class is rare with less than this share of the mean class's rows.
@@ -90,7 +91,7 @@ def find_operating_point(evidence: Evidence, probabilities: Tensor) -> Operating
     """The point to keep, if the likeliest class by (rows, classes) probabilities gives up any class."""
     labels = evidence.labels.cpu()
     probabilities = probabilities.cpu().float()
-    plain = probabilities.argmax(1)
+    plain = leaders(probabilities)
     sizes = labels.bincount(minlength=probabilities.shape[1])
     present = sizes > 0
     mean_size = len(labels) / max(int(present.sum()), 1)
@@ -157,7 +158,7 @@ class _Answers:
 def _said(evidence: Evidence, chart: str) -> Tensor:
     """A complete chart's (rows,) answers as class positions."""
     positions = torch.tensor([target[0] for target in evidence.atlas.charts[chart]])
-    return positions[evidence.logits[chart].argmax(1).cpu()]
+    return positions[leaders(evidence.logits[chart])]
 
 
 def _balanced_accuracy(labels: Tensor, answers: Tensor, n_classes: int) -> float:

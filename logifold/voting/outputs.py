@@ -1,5 +1,6 @@
 """Charts' outputs: checked, turned into logits, and read a few rows at a time."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -65,7 +66,7 @@ def to_logits(values: Any, kind: str, n_targets: int, source: str, first_row: in
             raise LogifoldError(f"{source}: row {first_row + int(rows.nonzero()[0])} {fault}")
 
     # One sum finds any NaN or infinity, so clean outputs cost a single pass.
-    if not values.sum(dtype=torch.promote_types(values.dtype, torch.float32)).isfinite():
+    if not math.isfinite(values.sum(dtype=torch.promote_types(values.dtype, torch.float32))):
         refuse(~values.amax(1).isfinite(), "holds NaN or infinity. Compute these outputs again.")
         if kind != "probs":
             values = without_minus_infinity(values)
@@ -189,9 +190,32 @@ def count_rows(logits: Logits) -> int:
     return logits.n_rows if isinstance(logits, LazyLogits) else next(iter(logits.values())).shape[0]
 
 
+class _TakenLogits(LazyLogits):
+    def __init__(self, names: Iterable[str], whole: Logits, rows: Tensor) -> None:
+        super().__init__(names, len(rows), lambda name, part: whole[name][rows[part]])
+        self.whole = whole
+        self.rows = rows
+
+
 def take_rows(logits: Logits, rows: Tensor) -> LazyLogits:
-    """A view of the rows at the given positions."""
-    return LazyLogits(logits, len(rows), lambda name, part: logits[name][rows[part]])
+    """A view of the rows at the given positions. A view of a view reads only its own rows."""
+    if isinstance(logits, _TakenLogits):
+        return _TakenLogits(logits, logits.whole, logits.rows[rows.to(logits.rows.device)])
+    return _TakenLogits(logits, logits, rows)
+
+
+def take_charts(logits: Logits, names: Iterable[str], n_rows: int) -> LazyLogits:
+    """A view of some of the charts."""
+    if isinstance(logits, _TakenLogits):
+        return _TakenLogits(names, logits.whole, logits.rows)
+    return LazyLogits(names, n_rows, lambda name, part: logits[name][part])
+
+
+def leaders(values: Tensor) -> Tensor:
+    """The (rows,) positions of the largest of (rows, classes) values, on the CPU."""
+    values = values.detach().cpu()
+    # NumPy's is several times as fast as torch's.
+    return torch.from_numpy(values.to(torch.promote_types(values.dtype, torch.float32)).numpy().argmax(1))
 
 
 def chunks(

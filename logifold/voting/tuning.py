@@ -11,6 +11,7 @@ from logifold.voting.decision import Decision, mix_of
 from logifold.voting.evidence import Evidence
 from logifold.voting.goal import Goal
 from logifold.voting.metrics import Metric, from_tallies, score, tallies
+from logifold.voting.outputs import leaders
 from logifold.voting.targets import ClassName
 
 POWERS = torch.linspace(-0.25, 1.25, 31)
@@ -22,16 +23,19 @@ FEWEST_ROWS = 50
 #: For a named metric, a row counts this much as the vote expects it to be, and otherwise as it is labelled.
 #: The expectation has less noise, so a class with five rows cannot pull the decision about.
 EXPECTED = 0.5
+#: Probabilities that are weighed at a time. It is sized to stay in the cache.
+BLOCK_VALUES = 2**19
 
 Judge = Callable[[Decision], float]
 
 
 def fit_decision(
-    goal: Goal, evidence: Evidence, probabilities: Tensor, unseen: Callable[[], Tensor]
+    goal: Goal, evidence: Evidence, probabilities: Tensor, unseen: Callable[[], Tensor | None]
 ) -> Decision | None:
     """The decision for a goal, from a rule's (rows, classes) probabilities, unless it is the plain one.
 
-    ``unseen`` gives the same rows' probabilities from fits that never saw them. Only a metric needs those.
+    ``unseen`` gives the same rows' probabilities from fits that never saw them, if they would differ. Only
+    a metric needs those.
     """
     if not goal.moves_answers:
         return None
@@ -39,7 +43,9 @@ def fit_decision(
     decision = Decision(mix_of(probabilities), goal.shares(classes), costs=goal.cost_matrix(classes))
     if not goal.tunes_answers:
         return decision
-    return tune(decision, goal.judged_by, unseen(), evidence.labels.cpu(), classes, evidence.groups)
+    others = unseen()
+    tried = probabilities.cpu() if others is None else others
+    return tune(decision, goal.judged_by, tried, evidence.labels.cpu(), classes, evidence.groups)
 
 
 def tune(
@@ -79,7 +85,8 @@ def tune(
 def _judge(
     decision: Decision, metric: Metric, shifted: Tensor, labels: Tensor, classes: Sequence[ClassName]
 ) -> float:
-    answers = decision.worth(shifted).argmax(1)
+    blocks = shifted.split(max(BLOCK_VALUES // shifted.shape[1], 1))
+    answers = torch.cat([leaders(decision.worth(block)) for block in blocks])
     if not isinstance(metric, str):
         return score(metric, labels, answers, classes)
     counts = tallies(labels, answers, len(classes))

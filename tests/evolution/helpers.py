@@ -4,11 +4,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from logifold import Chart, Harvest, Society
+from logifold import Chart, Society
 from logifold.evolution import Training
 from logifold.members.runner import Runner
 from logifold.training.recipe import Recipe
-from tests.helpers import blobs, trainer
+from tests.helpers import blobs, only_epochs, trainer
 
 CLASSES = ["cat", "dog", "fox", "owl"]
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False}
@@ -31,7 +31,7 @@ def found(path, val=None, epochs=2):
     """A society of one briefly trained run, ``base``."""
     torch.manual_seed(0)
     society, chart = Society(path, CLASSES), Chart(network(), CLASSES, recipe=Recipe(lr=0.004))
-    trainer(Harvest(society, "base"), max_epochs=epochs).fit(chart, *loaders(val))
+    trainer(only_epochs(society, "base"), max_epochs=epochs).fit(chart, *loaders(val))
     return society
 
 

@@ -1,16 +1,16 @@
 from torch.utils.data import DataLoader, TensorDataset
 
-from logifold import Harvest, LogifoldModule, Society
+from logifold import LogifoldModule, Society
 from logifold.cli import main
 from logifold.evolution import Training, distill
-from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
+from tests.helpers import CLASSES, blobs, chart, loader, network, only_epochs, trainer
 
 
 def test_partial_charts_become_one_complete_network_without_labels(tmp_path):
     society, build = Society(tmp_path, CLASSES), {}
     for name, targets in {"a": ["cat", "dog"], "b": ["fox", "dog"], "c": ["cat", "fox"]}.items():
         build[name] = (module := chart(targets)).net
-        trainer(Harvest(society, name, keep=1)).fit(module, loader(192, 0, shuffle=True), loader(240, 1))
+        trainer(only_epochs(society, name, keep=1)).fit(module, loader(192, 0, shuffle=True), loader(240, 1))
     unlabelled = DataLoader(TensorDataset(blobs(641, 2).tensors[0]), 64)
     training = Training(
         unlabelled,

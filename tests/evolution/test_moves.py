@@ -5,21 +5,21 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from logifold import Chart, Harvest, LogifoldModule, Society
+from logifold import Chart, LogifoldModule, Society
 from logifold.evolution import Training, clean, evolve
 from logifold.evolution.search import generations
 from logifold.evolution.search.situation import Situation
 from logifold.evolution.search.strategy import choose_move
 from logifold.training.recipe import Recipe
 from tests.evolution.helpers import CLASSES, QUIET, network, rows
-from tests.helpers import trainer
+from tests.helpers import only_epochs, trainer
 
 
 def fitted(path, train, val, make=network, epochs=6, **chart):
     torch.manual_seed(0)
     society, name = Society(path, CLASSES), "-".join(chart.get("targets", ["base"]))
     module = Chart(make(), CLASSES, recipe=Recipe(lr=0.02), **chart)
-    trainer(Harvest(society, name, keep=1), max_epochs=epochs).fit(
+    trainer(only_epochs(society, name, keep=1), max_epochs=epochs).fit(
         module, DataLoader(train, 64, shuffle=True), DataLoader(val, 256)
     )
     return society

@@ -16,7 +16,7 @@ import yaml
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from torch.utils.data import DataLoader, TensorDataset
 
-from logifold import Harvest, LogifoldError, LogifoldModule, Society
+from logifold import LogifoldError, LogifoldModule, Society
 from logifold.cli import main
 from logifold.cli.commands.run import Settings
 from logifold.cli.loggers import group_name, open_logger
@@ -26,7 +26,7 @@ from logifold.report.growth import GrowthEstimator
 from logifold.training.wandb.artifacts import log_society, open_society
 from logifold.training.wandb.dashboards import _Inputs
 from logifold.training.wandb.workspace import make_workspace
-from tests.helpers import CLASSES, ROOT, chart, loader, network, python, trainer
+from tests.helpers import CLASSES, ROOT, chart, loader, network, only_epochs, python, trainer
 from tests.report import wandb_script
 from tests.report.helpers import offline_runs
 
@@ -254,7 +254,7 @@ def test_another_logger_gets_the_scalars_and_changes_no_weight(tmp_path, monkeyp
     logger, modules = CSVLogger(tmp_path), {}
     for name, own in (("logged", logger), ("quiet", False)):
         society, modules[name] = Society(tmp_path / name, CLASSES), chart()
-        trainer(Harvest(society, "a"), logger=own).fit(
+        trainer(only_epochs(society, "a"), logger=own).fit(
             modules[name], loader(64, 0, shuffle=True), loader(60, 1)
         )
         trainer(logger=own).test(

@@ -6,16 +6,18 @@ from pathlib import Path
 import wandb
 from lightning.pytorch.loggers import WandbLogger
 
-from logifold import Harvest, LogifoldModule, Society
+from logifold import LogifoldModule, Society
 from logifold.training.wandb.artifacts import log_society
-from tests.helpers import CLASSES, chart, loader, trainer
+from tests.helpers import CLASSES, chart, loader, only_epochs, trainer
 
 
 def main(folder, ranks):
     logger = WandbLogger("script", folder, mode="offline")
     options = {"devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", "logger": logger}
     society, general = Society(folder / "society", CLASSES), chart()
-    trainer(Harvest(society, "general"), **options).fit(general, loader(192, 0, shuffle=True), loader(241, 1))
+    trainer(only_epochs(society, "general"), **options).fit(
+        general, loader(192, 0, shuffle=True), loader(241, 1)
+    )
     module = LogifoldModule(society, accuracy=0.8, build={"general": general.net}, log_inputs=True)
     trainer(**options).test(module, loader(101, 2), verbose=False)
     log_society(logger, society, "pets #1")

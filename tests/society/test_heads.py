@@ -57,7 +57,7 @@ BUILD = {"run": network}
 def harvest(folder, net=None, targets=None, loaders=(TRAIN, VAL), epochs=2, **options):
     society = Society(folder, CLASSES)
     chart = Chart(net or network(len(targets or CLASSES)), CLASSES, targets, recipe=Recipe(lr=0.003))
-    trainer(Harvest(society, "run", **{"heads": True, **options}), max_epochs=epochs).fit(chart, *loaders)
+    trainer(Harvest(society, "run", **{"average": False, **options}), max_epochs=epochs).fit(chart, *loaders)
     return society
 
 

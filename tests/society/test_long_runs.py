@@ -9,9 +9,9 @@ from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
 from torch.utils.data import DataLoader
 
-from logifold import Folds, Harvest, LogifoldError, Society
+from logifold import Folds, LogifoldError, Society
 from logifold.society import room
-from tests.helpers import CLASSES, blobs, chart, loader, trainer
+from tests.helpers import CLASSES, blobs, chart, loader, only_epochs, trainer
 
 VAL = loader(100, 1, batch_size=100)
 VIEWS = {"fainter": lambda inputs: 0.9 * inputs}
@@ -67,14 +67,14 @@ def test_a_run_that_cannot_fit_is_refused_and_fits_with_keep(society, disk):
 def test_a_fit_counts_its_validation_passes(society, disk, options, passes):
     disk.free = 20_000
     with pytest.raises(LogifoldError, match=f"for {passes} epochs"):
-        trainer(Harvest(society, "run"), **options).fit(chart(), loader(64, 0), VAL)
+        trainer(only_epochs(society, "run"), **options).fit(chart(), loader(64, 0), VAL)
 
 
 def test_a_fit_that_may_stop_early_is_only_warned(society, disk):
     disk.free = 20_000
     stopping = EarlyStopping("val/loss", stopping_threshold=99)
     with pytest.warns(UserWarning, match="up to"):
-        trainer(Harvest(society, "run"), stopping, max_epochs=90).fit(chart(), loader(64, 0), VAL)
+        trainer(only_epochs(society, "run"), stopping, max_epochs=90).fit(chart(), loader(64, 0), VAL)
     assert len(society) == 1
 
 

@@ -2,17 +2,17 @@
 
 import pytest
 
-from logifold import Glued, Harvest, LogifoldError, LogifoldModule, Society
+from logifold import Glued, LogifoldError, LogifoldModule, Society
 from logifold.cli import main
 from logifold.deploy import compress
-from tests.helpers import CLASSES, chart, loader, network, trainer
+from tests.helpers import CLASSES, chart, loader, network, only_epochs, trainer
 
 BUILD = {"first": network()}
 
 
 @pytest.fixture
 def society(tmp_path):
-    harvest = Harvest(tmp_path, "first", metric="macro_f1")
+    harvest = only_epochs(tmp_path, "first", metric="macro_f1")
     trainer(harvest, max_epochs=2).fit(chart(), loader(64, 0), loader(121, 1))
     return Society(tmp_path)
 

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from logifold import Chart, Folds, Harvest, LogifoldError, LogifoldModule, Society
+from logifold import Chart, Folds, LogifoldError, LogifoldModule, Society
 from logifold.deploy import compress, export
 from logifold.evolution import Training, average, fine_tune, marry, specialize, widen
 from logifold.models.extra_state import pack, unpack
-from tests.helpers import CLASSES, blobs, loader, network, trainer
+from tests.helpers import CLASSES, blobs, loader, network, only_epochs, trainer
 from tests.training.projects import Plain
 
 INPUTS = blobs(60, 2).tensors[0]
@@ -35,7 +35,9 @@ class Wider(Plain):
 
 
 def fit(society, module, name="run", epochs=2, **options):
-    trainer(Harvest(society, name, **options), max_epochs=epochs).fit(module, loader(192, 0), loader(121, 1))
+    trainer(only_epochs(society, name, **options), max_epochs=epochs).fit(
+        module, loader(192, 0), loader(121, 1)
+    )
 
 
 def voters(module):
@@ -106,7 +108,7 @@ def test_means_views_children_and_added_models_have_probes_of_their_own(society)
 def test_each_fold_proves_itself(society):
     for fold in Folds(society, blobs(150, 0), k=2):
         loaders = DataLoader(fold.train, 16), DataLoader(fold.val, 16)
-        trainer(Harvest(society, "run", fold=fold), max_epochs=1).fit(Plain(), *loaders)
+        trainer(only_epochs(society, "run", fold=fold), max_epochs=1).fit(Plain(), *loaders)
     assert voters(LogifoldModule(society, build={"run": Plain})) == ["run/epoch-000"]
     with pytest.raises(LogifoldError, match="was edited"):
         LogifoldModule(society, build={"run": Edited})(INPUTS)

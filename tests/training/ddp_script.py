@@ -7,18 +7,20 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from logifold import Harvest, LogifoldError, LogifoldModule, Society
-from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
+from logifold import LogifoldError, LogifoldModule, Society
+from tests.helpers import CLASSES, blobs, chart, loader, network, only_epochs, trainer
 
 
 def main(folder, ranks):
     options = {"devices": ranks, "strategy": "ddp"}
     society = Society(folder / "society", CLASSES)
     coarse = chart(["cat", ["dog", "fox"]])
-    fitting = trainer(Harvest(society, name="coarse"), ModelCheckpoint(folder, "at"), max_epochs=1, **options)
+    fitting = trainer(
+        only_epochs(society, name="coarse"), ModelCheckpoint(folder, "at"), max_epochs=1, **options
+    )
     fitting.fit(coarse, loader(192, 0, shuffle=True), loader(121, 1))
     checkpoint = fitting.strategy.broadcast(fitting.checkpoint_callback.best_model_path)
-    fitting = trainer(Harvest(society, name="coarse"), max_epochs=2, **options)
+    fitting = trainer(only_epochs(society, name="coarse"), max_epochs=2, **options)
     fitting.fit(coarse, loader(192, 0, shuffle=True), loader(121, 1), ckpt_path=checkpoint)
     results = {"val/accuracy": float(fitting.callback_metrics["val/accuracy"])}
 
@@ -27,7 +29,7 @@ def main(folder, ranks):
     cats_first = TensorDataset(inputs, torch.where(torch.arange(96) % ranks == 0, 0, labels))
     dealt = torch.utils.data.DistributedSampler(cats_first, ranks, fitting.global_rank, shuffle=False)
     pair = chart(["dog", "fox"])
-    trainer(Harvest(society, name="pair"), max_epochs=1, **options).fit(
+    trainer(only_epochs(society, name="pair"), max_epochs=1, **options).fit(
         pair, DataLoader(cats_first, 8, sampler=dealt), loader(121, 1, shuffle=True)
     )
 
@@ -39,7 +41,7 @@ def main(folder, ranks):
         predicted = module.gather(trainer(**options).predict(module, loader(101, 2)))
         results[rule] = metrics, module.evaluation.vote, predicted
     try:
-        trainer(Harvest(society, name="cut"), limit_val_batches=1, **options).fit(
+        trainer(only_epochs(society, name="cut"), limit_val_batches=1, **options).fit(
             chart(), loader(64, 0), loader(121, 1)
         )
     except LogifoldError as error:

@@ -7,8 +7,8 @@ from pathlib import Path
 import lightning as L
 from torch.utils.data import DataLoader
 
-from logifold import Folds, Glued, Harvest, LogifoldModule, Society
-from tests.helpers import trainer
+from logifold import Folds, Glued, LogifoldModule, Society
+from tests.helpers import only_epochs, trainer
 from tests.training.plain_project import Small, pictures
 
 RULE = Glued(prior="adapt", metric=lambda labels, answers: (labels == answers).mean())
@@ -18,7 +18,7 @@ if __name__ == "__main__":
     L.seed_everything(0)
     society = Society(folder / "society", range(3))
     for fold in Folds(society, pictures(301, 0), k=2):
-        harvest = Harvest(society, "run", fold=fold, average=True, views=["mirror"])
+        harvest = only_epochs(society, "run", fold=fold, average=True, views=["mirror"])
         trainer(harvest, **ddp).fit(
             Small(), DataLoader(fold.train, 32, shuffle=True), DataLoader(fold.val, 32)
         )

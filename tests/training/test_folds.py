@@ -9,11 +9,11 @@ from sklearn.model_selection import KFold, ShuffleSplit
 from sklearn.neighbors import KNeighborsClassifier
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
-from logifold import Folds, Harvest, LogifoldError, LogifoldModule, Society
+from logifold import Folds, LogifoldError, LogifoldModule, Society
 from logifold.cli import main
 from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
-from tests.helpers import ROOT, python, trainer
+from tests.helpers import ROOT, only_epochs, python, trainer
 from tests.training.folds_script import RULE
 from tests.training.plain_project import Small, pictures
 
@@ -22,7 +22,7 @@ ROWS, BUILD, (INPUTS, LABELS) = pictures(301, 0), {"run": Small}, pictures(200, 
 
 def train(fold, *others, epochs=2, resume=None, model=Small, **options):
     loaders = DataLoader(fold.train, 32, shuffle=True), DataLoader(fold.val, 64)
-    harvest, module = Harvest(fold.society, "run", fold=fold, **options), model()
+    harvest, module = only_epochs(fold.society, "run", fold=fold, **options), model()
     trainer(harvest, *others, max_epochs=epochs).fit(module, *loaders, ckpt_path=resume)
     return module.eval()
 
@@ -98,7 +98,7 @@ def test_folds_in_any_order_and_of_any_length_become_one_member(tmp_path, capsys
     with pytest.raises(LogifoldError, match="Give `fold`, from 0 to 2"):
         society.state_dict()
     with pytest.raises(LogifoldError, match="Pass fold=fold"):
-        trainer(Harvest(society)).fit(Small(), DataLoader(folds[0].train), DataLoader(folds[0].val))
+        trainer(only_epochs(society)).fit(Small(), DataLoader(folds[0].train), DataLoader(folds[0].val))
 
 
 def test_keep_means_views_compress_export_and_the_report(tmp_path):
@@ -140,7 +140,7 @@ def test_a_killed_fold_resumes(tmp_path):
 def test_a_fold_that_trains_on_its_own_rows_promises_nothing(tmp_path):
     for fold in (folds := folds_of(tmp_path, 2)):
         with pytest.warns(UserWarning, match="trained on about"):
-            trainer(Harvest(tmp_path, fold=fold), max_epochs=1).fit(
+            trainer(only_epochs(tmp_path, fold=fold), max_epochs=1).fit(
                 Small(), DataLoader(ROWS, 64), DataLoader(fold.val, 64)
             )
     with pytest.warns(UserWarning, match="used to train"):

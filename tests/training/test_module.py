@@ -5,10 +5,10 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
-from logifold import Harvest, LogifoldError, LogifoldModule, Society
+from logifold import LogifoldError, LogifoldModule, Society
 from logifold.members.runner import Runner
 from logifold.society.storage.tensors import TensorStore
-from tests.helpers import CLASSES, blobs, chart, loader, network, trained_society, trainer
+from tests.helpers import CLASSES, blobs, chart, loader, network, only_epochs, trained_society, trainer
 
 INPUTS, LABELS = blobs(101, 2).tensors
 
@@ -95,7 +95,7 @@ def test_shuffled_predictions_are_refused(trained):
 
 def test_it_follows_the_society_and_leaves_out_members_without_weights(tmp_path):
     society, first = Society(tmp_path, CLASSES), chart()
-    trainer(Harvest(society, "run"), max_epochs=1).fit(first, loader(192, 0), loader(121, 1))
+    trainer(only_epochs(society, "run"), max_epochs=1).fit(first, loader(192, 0), loader(121, 1))
     module = LogifoldModule(society, "refined", build={"run": network, "later": network})
     assert len(module.reasons(INPUTS).atlas.charts) == 1
     society.add("later", first, val=loader(121, 1))

@@ -17,12 +17,12 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
-from logifold import Harvest, LogifoldClassifier, LogifoldError, LogifoldModule, Society
+from logifold import LogifoldClassifier, LogifoldError, LogifoldModule, Society
 from logifold.evolution import Training, clone
 from logifold.report.results import result_files
 from logifold.report.terminal import print_evaluation
 from logifold.society.premises import check_run
-from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
+from tests.helpers import CLASSES, blobs, chart, loader, network, only_epochs, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:An accuracy of|.*no better than chance")
 DATA = blobs(600, 0)
@@ -112,9 +112,9 @@ def test_a_large_training_set_is_only_sampled(society):
 
 def test_the_society_remembers_and_withholds_the_promise_from_that_run_and_its_children(society):
     with quiet():
-        trainer(Harvest(society, "sound"), max_epochs=1).fit(chart(), loader(300, 5), batches(DATA))
+        trainer(only_epochs(society, "sound"), max_epochs=1).fit(chart(), loader(300, 5), batches(DATA))
     with pytest.warns(UserWarning, match="'leaky' is trained on about 100%"):
-        trainer(Harvest(society, "leaky"), max_epochs=1).fit(chart(), batches(DATA), batches(DATA))
+        trainer(only_epochs(society, "leaky"), max_epochs=1).fit(chart(), batches(DATA), batches(DATA))
     society = Society(society.path)
     assert "used to train 'leaky/epoch-000'" in society.fit(accuracy=0.6, committee="leaky").promise.message
     assert list(society.fit(accuracy=0.6).atlas.charts) == ["sound/epoch-000"]

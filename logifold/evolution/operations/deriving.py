@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def average(
     society: Society, training: engine.Training, members: Sequence[str] | None = None
 ) -> list[Member]:
-    """Add the best means of some members' weights, as ``Harvest(average=True)`` does. Nothing is trained.
+    """Add the best means of some members' weights, as `Harvest` does. Nothing is trained.
 
     Args:
         members: A run, or members that are the same network. By default the run of the best active one.
@@ -88,7 +88,7 @@ def add_views(
 
 @register("head", sentence="is a head on the embeddings of", training_settings=["training"])
 def add_heads(society: Society, training: engine.Training, parent: str | None = None) -> list[Member]:
-    """Add heads on a run's best network, as ``Harvest(heads=True)`` does. Nothing is trained.
+    """Add heads on a run's best network, as `Harvest` does. Nothing is trained.
 
     Args:
         parent: A member or a run. By default the best active network.

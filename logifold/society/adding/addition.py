@@ -118,7 +118,7 @@ class Addition:
             found = Finder(module, batch, self.who, width, unpack, kind=self.kind).find()
         else:
             found = Found(Call(Layout.of(batch, unpack)), self.kind or "logits")
-        self._feed.unpack = unpacker(found, unpack)
+        self._feed.unpack = unpacker(found.call.layout, unpack)
         return found
 
     def _validate(self, model: nn.Module) -> tuple[Member, Answers]:

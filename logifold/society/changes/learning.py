@@ -1,6 +1,8 @@
 """New classes with no training: the heads that hold class means take a few more."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from logifold.society.admitting import Answers
 from logifold.society.changes.extension import extend
 from logifold.society.changes.fresh_rows import ordered_feed, ready_runner
 from logifold.society.changes.replacing import Change
-from logifold.society.heads import FEWEST_ROWS, Embedder, joint_weights, temper
+from logifold.society.heads import FEWEST_ROWS, joint_weights, temper
 from logifold.society.membership import Membership
 from logifold.society.series import Series
 from logifold.voting.targets import ClassName
@@ -62,7 +64,7 @@ def _latest_heads(society: Membership) -> dict[str, Member]:
     latest = {(head.label, head.tag): head for head in heads if head.head.merge is None}
     if not latest:
         raise LogifoldError(
-            "New classes are learnt by heads, and the society has none that can. Harvest with heads=True "
+            "New classes are learnt by heads, and the society has none that can. Harvest with heads on "
             "and a held-out validation set, or call logifold.evolution.add_heads."
         )
     return {head.name: head for head in latest.values()}
@@ -93,17 +95,24 @@ def _with_classes(
     if not new:
         return None
     whole: Any = runner.networks.load(head.body)
-    embedder = Embedder(runner, head.with_body(call=whole.call), whole.network, whole.embedding)
+    body = replace(head.body, call=whole.call)
+
+    @torch.no_grad()
+    def embed(batches: Iterable[Any]) -> Tensor:
+        with body.precision.applied(runner.device):
+            runs = (partial(body.run, whole.network, inputs, runner.transform(head)) for inputs in batches)
+            return torch.cat([whole.embedding.of(whole.network, run).cpu() for run in runs])
+
     rows = torch.tensor([name not in known for name in names])
     truth = torch.tensor([new.index(name) for name in names if name not in known])
     tensors = {key: tensor.cpu() for key, tensor in whole.head.state_dict().items()}
     old = Means.of(whole.embedding.widths, **tensors)
-    features = old.normalised(embedder.of_rows(examples, len(names))[0][rows])
+    features = old.normalised(embed(examples.kept_inputs())[rows])
     frame = {key: tensors[key] for key in ("origin", "centre", "scale")}
     reader = Means.with_means(
         old.widths, frame, torch.cat([old.means, class_means(features, truth)]), old.whitening
     )
-    return [*head.targets, *([name] for name in new)], reader, torch.cat(list(map(embedder, val.inputs())))
+    return [*head.targets, *([name] for name in new)], reader, embed(val.inputs())
 
 
 def _admit(

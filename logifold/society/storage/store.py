@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import time
 import uuid
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -48,6 +49,9 @@ Scan = tuple[dict[str, Member], dict[Path, DamageError]]
 class Store:
     """Reads and writes the folder. Reading takes no lock, writes nothing, and shows what is there now."""
 
+    #: How many turns at writing this process has ended, in any society.
+    turns_ended = 0
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header_path = path / "society.json"
@@ -57,6 +61,7 @@ class Store:
         self._documents: dict[Path, tuple[object, Any]] = {}
         self._known: tuple[object, Scan] = None, ({}, {})
         self._thread = threading.local()
+        self._state: tuple[object, object] = None, None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.path,)
@@ -84,7 +89,7 @@ class Store:
                         # A killed writer may have put a record in place, and not the roster.
                         self._known = None, ({}, {})
                 _TURNS.add(holder)
-                stack.callback(_TURNS.discard, holder)
+                stack.callback(_end_turn, holder)
             yield
 
     @contextmanager
@@ -293,14 +298,22 @@ class Store:
 
     def state(self) -> object:
         """Changes whenever the classes, the members or the committees do, and is cheap to ask."""
+        moment = _moment()
         folder = self.records
         records = {entry.name: entry.inode() for entry in os.scandir(folder)} if folder.exists() else {}
-        return records, stamp(folder), stamp(self.header_path), stamp(self._committees_path)
+        state = records, stamp(folder), stamp(self.header_path), stamp(self._committees_path)
+        self._state = moment, state
+        return state
+
+    def recent_state(self) -> object:
+        """The same, but that another process's change may take a second to show."""
+        moment, state = self._state
+        return state if moment == _moment() else self.state()
 
     def logits(self, member: Member, key: str | None = None) -> Tensor:
         """A member's (rows, targets) logits on the current validation set, or on the one with this key."""
         reference = self.logits_reference(member) if key is None else member.outputs[key]
-        return self.tensors.get({"logits": reference})["logits"]
+        return self.tensors.mapped(reference)
 
     def has_answered(self, member: Member) -> bool:
         """Whether it should have logits on the current validation set. A pruned one answers no new rows."""
@@ -455,7 +468,8 @@ class Store:
         with suppress(WriteError), self.editing("committees") as note:
             pruning = note.get("pruning", {})
             groups = [*note.get("committees", {}).values(), *pruning.get("pools", {}).values()]
-            for group in (*groups, note.get("inactive", []), pruning.get("spared", [])):
+            spared = [names for names, _ in pruning.get("spared", [])]
+            for group in (*groups, note.get("inactive", []), *spared):
                 group[:] = [name for name in group if name not in names]
 
     def in_use(self, members: Iterable[Member]) -> dict[str, set[str]]:
@@ -522,6 +536,15 @@ class Store:
         if (notes := sorted(self.notes())) != self.header.get("notes"):
             with suppress(OSError), transaction(self.path) as files:
                 self.stage_header(files, notes=notes)
+
+
+def _moment() -> tuple[int, int]:
+    return Store.turns_ended, int(time.monotonic())
+
+
+def _end_turn(holder: tuple[Path, int, int]) -> None:
+    _TURNS.discard(holder)
+    Store.turns_ended += 1
 
 
 def _documents(folder: Path) -> list[Path]:

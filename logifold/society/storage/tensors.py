@@ -4,27 +4,31 @@ A *pack* is a safetensors file whose keys are the digests of its tensors. A *ref
 """
 
 import json
+import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize, safe_open
 from safetensors.torch import load, save
 from torch import Tensor
 
 from logifold.errors import DamageError
-from logifold.files import Transaction, fingerprint, stamp, tensor_digest, transaction
+from logifold.files import Transaction, fingerprint, stamp, tensor_bytes, tensor_digest, transaction
 from logifold.members.member import References
 
 #: Smaller tensors stay in their own member's pack. Sharing a zero bias or a step count would save nothing,
 #: and would let one damaged file take unrelated members with it.
 SHARED_FROM_BYTES = 1024
+
+#: Tensors are read about so many bytes at a time, since the pages of an open file count as memory too.
+PART_BYTES = 2**23
 
 _PACK = "[0-9a-f]{32}"
 
@@ -63,21 +67,43 @@ class TensorStore:
             if reference is not None and self.intact([reference]):
                 references[key] = reference
             else:
-                # safetensors takes neither tied nor channels-last tensors.
-                new[digests[key]] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+                new[digests[key]] = tensor
         pack = fingerprint(sorted(new))
         if new:
-            files.write(self._path(pack), save(new))
+            files.write(self._path(pack), _pieces(new))
         return {key: references.get(key, f"{pack}/{digests[key]}") for key in tensors}
 
     def get(self, references: Mapping[str, str]) -> dict[str, Tensor]:
-        """Read tensors, opening each pack once."""
+        """Read tensors."""
+        return {key: tensor for part in self.parts(references) for key, tensor in self._get(part).items()}
+
+    def parts(self, references: Mapping[str, str]) -> Iterator[References]:
+        """The references in their order, cut where their tensors pass `PART_BYTES`."""
+        sizes = {pack: self.sizes(pack) for pack in by_pack(references.values())}
+        part: References = {}
+        size = 0
+        for key, reference in references.items():
+            pack, _, name = reference.rpartition("/")
+            part[key] = reference
+            size += sizes[pack].get(name, 0)
+            if size >= PART_BYTES:
+                yield part
+                part = {}
+                size = 0
+        if part:
+            yield part
+
+    def mapped(self, reference: str) -> Tensor:
+        """One tensor. A large one stays in its file, so that some of its rows cost no copy of them all."""
+        return self._get({"": reference}, copied_up_to=PART_BYTES)[""]
+
+    def _get(self, references: Mapping[str, str], copied_up_to: float = math.inf) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
         for pack, wanted in by_pack(references.values()).items():
             path = self._path(pack)
             sound = self._known_sound(pack)
             try:
-                found |= self._read(pack, wanted)
+                found |= self._read(pack, wanted, copied_up_to)
                 if any(tensor_digest(found[key]) != key for key in wanted - sound):
                     raise SafetensorError("a checksum does not match")
             except (OSError, RuntimeError, KeyError, SafetensorError) as error:
@@ -86,14 +112,15 @@ class TensorStore:
             sound.update(wanted)
         return {key: found[name] for key, name in contents(references).items()}
 
-    def _read(self, pack: str, keys: set[str]) -> dict[str, Tensor]:
+    def _read(self, pack: str, keys: set[str], copied_up_to: float) -> dict[str, Tensor]:
         path = self._path(pack)
         while True:
             before = stamp(path)
             try:
                 with safe_open(path, framework="pt") as file:
-                    # The copy lets go of the file, which safetensors maps into memory.
-                    tensors = {key: file.get_tensor(key).clone() for key in keys}
+                    tensors = {key: file.get_tensor(key) for key in keys}
+                # A copy lets go of the file, which safetensors maps into memory.
+                tensors |= {key: each.clone() for key, each in tensors.items() if each.nbytes <= copied_up_to}
                 # The file is opened twice, for its index and its data, and may have shrunk in between.
                 if stamp(path) == before:
                     return tensors
@@ -144,7 +171,8 @@ class TensorStore:
     def verify(self, references: Iterable[str]) -> None:
         """Raise `DamageError` unless the tensors can be read. An unchanged file is not read twice."""
         for pack, wanted in by_pack(references).items():
-            self.get({key: f"{pack}/{key}" for key in wanted - self._known_sound(pack)})
+            for part in self.parts({key: f"{pack}/{key}" for key in wanted - self._known_sound(pack)}):
+                self._get(part, copied_up_to=0)
 
     def intact(self, references: list[str]) -> bool:
         """Whether the tensors are sound and on the disk, not merely held."""
@@ -183,7 +211,7 @@ class TensorStore:
         for pack in packs.keys() & used.keys():
             if used[pack] < self.sizes(pack).keys():
                 with suppress(OSError, DamageError), transaction(self.folder.parent) as files:
-                    files.write(packs[pack], save(self.get({key: f"{pack}/{key}" for key in used[pack]})))
+                    files.write(packs[pack], _pieces(self.get({key: f"{pack}/{key}" for key in used[pack]})))
 
     def _known_sound(self, pack: str) -> set[str]:
         current = stamp(self._path(pack))
@@ -197,6 +225,28 @@ class TensorStore:
         if not re.fullmatch(_PACK, pack):
             raise DamageError(f"{self.folder.parent} names {pack!r}, which is no file of a society.")
         return self.folder / f"{pack}.safetensors"
+
+
+def _pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+    """A safetensors file, a tensor at a time.
+
+    Its own writers copy all the tensors first, or leave a file that only its owner can read.
+    """
+    kinds = {tensor.dtype for tensor in tensors.values()}
+    names = {kind: deserialize(save({"": torch.empty(0, dtype=kind)}))[0][1]["dtype"] for kind in kinds}
+    # The widest types come first, so that every tensor is aligned.
+    keys = sorted(tensors, key=lambda key: (-tensors[key].itemsize, key))
+    index = {}
+    end = 0
+    for key in keys:
+        tensor = tensors[key]
+        span = [end, end + tensor.nbytes]
+        index[key] = {"dtype": names[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+        end = span[1]
+    header = json.dumps(index, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    yield len(header).to_bytes(8, "little") + header
+    yield from (tensor_bytes(tensors[key]) for key in keys)
 
 
 def by_pack(references: Iterable[str]) -> dict[str, set[str]]:

@@ -87,8 +87,11 @@ def revise(probabilities: Tensor, masses: Tensor, group: Tensor, table: Tensor, 
     return (revised / masses[: len(revised)]).index_select(0, group).mul_(probabilities).clamp_(min=FLOOR)
 
 
-def fit_weights(table: Tensor, wanted: Tensor, start: Tensor) -> Tensor:
-    """The weights whose revision is nearest the (groups, rows) wanted masses, by Newton's method."""
+def fit_weights(table: Tensor, wanted: Tensor, start: Tensor, offset: Tensor | float = 0.0) -> Tensor:
+    """The weights whose revision is nearest the (groups, rows) wanted masses, by Newton's method.
+
+    ``offset`` is added to the scores, where each group that is given stands for others that are not.
+    """
     neutral = torch.tensor(NEUTRAL[: len(table)])
     flat = table.flatten(1)
     # A weak pull towards changing nothing settles the weights that the rows leave free.
@@ -96,7 +99,7 @@ def fit_weights(table: Tensor, wanted: Tensor, start: Tensor) -> Tensor:
     aim = flat @ wanted.flatten()
 
     def evaluate(weights: Tensor) -> tuple[float, Tensor]:
-        logarithms = (weights @ flat).view_as(wanted).log_softmax(0)
+        logarithms = ((weights @ flat).view_as(wanted) + offset).log_softmax(0)
         loss = (weights - neutral) @ pull @ (weights - neutral) / 2 - logarithms.flatten() @ wanted.flatten()
         return float(loss), logarithms.clamp_(min=-30).exp_()
 

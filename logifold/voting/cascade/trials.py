@@ -18,11 +18,13 @@ from logifold.voting.decision import Decision
 from logifold.voting.evidence import Evidence
 from logifold.voting.metrics import LEAST_PROBABILITY
 from logifold.voting.routing import take_last
-from logifold.voting.targets import flat_target, groups_of
+from logifold.voting.targets import Targets, flat_target, groups_of
 
 THRESHOLDS = (0.95 * 0.85 ** torch.arange(42, dtype=torch.float64)).flip(0).float()
 #: Rows that fit one stage's few weights.
 FIT_ROWS = 600
+#: With many groups, each of those rows is fitted on a sample of so many.
+SHORTLIST = 64
 #: A stage must put this many rows right beyond its price, or it is more likely luck than worth.
 MIN_GAIN = 0.5
 
@@ -111,6 +113,8 @@ class Trials:
         self._wanted = {each: group_masses(teacher.T, self._group[each], len(each)) for each in families}
         # Each chart's latest weights, from which its next fit needs only a step or two.
         self._weights: dict[str, Tensor] = {}
+        self._shortlists: dict[str, tuple[Tensor, Tensor]] = {}
+        self._asked: tuple[State, Targets, tuple[Tensor, Tensor]] | None = None
         self._best: dict[int, Option] = {}
         uniform = torch.full_like(self._shortfall, 1 / teacher.shape[1])
         regret = self._regret(uniform, torch.arange(len(teacher))) if by_log_loss else self._shortfall.mean(0)
@@ -130,7 +134,7 @@ class Trials:
             teacher = take_last(self._teacher, rows)
             return teacher.xlogy(teacher / probabilities.clamp(min=LEAST_PROBABILITY)).sum(0)
         worth = self._worth(probabilities)
-        leading = (worth == worth.amax(0)).float()
+        leading = torch.eq(worth, worth.amax(0), out=torch.empty_like(worth))
         return (leading * take_last(self._shortfall, rows)).sum(0) / leading.sum(0)
 
     def frontier(self) -> list[Option]:
@@ -152,10 +156,9 @@ class Trials:
         group = self._group[targets]
         n_rows = len(state.regret)
         opening = not before.stages
-        masses = group_masses(state.probabilities, group, len(targets))
+        masses, doubts = self._masses(state, targets)
         # A row gains hardly more than its doubt, so those with less doubt than the price are not tried.
         thresholds = torch.zeros(1) if opening else THRESHOLDS[price * cost.row <= THRESHOLDS]
-        doubts = doubt(masses)
         highest = torch.bucketize(doubts, thresholds, right=True) - 1
         if not len(rows := (highest >= 0).nonzero().squeeze(1)):
             return state
@@ -203,13 +206,38 @@ class Trials:
             {**state.bodies, cost.body: computed.index_fill(0, rows, True)},
         )
 
+    def _masses(self, state: State, targets: Targets) -> tuple[Tensor, Tensor]:
+        """The (groups, rows) masses and the (rows,) doubts. Several charts in a row ask for the same."""
+        if self._asked is None or self._asked[0] is not state or self._asked[1] != targets:
+            masses = group_masses(state.probabilities, self._group[targets], len(targets))
+            self._asked = state, targets, (masses, doubt(masses))
+        return self._asked[2]
+
+    def _shortlist(self, name: str, n_groups: int) -> tuple[Tensor, Tensor]:
+        """(shortlist, rows) groups, the likelier ones drawn more often, and each one's chance of that."""
+        if name not in self._shortlists:
+            likely = self._wanted[self.atlas.charts[name]][:n_groups] + 0.2 / n_groups
+            likely[: len(self._said[name])] += self._said[name]
+            luck = 1 - torch.rand(
+                likely.shape, dtype=likely.dtype, generator=torch.Generator().manual_seed(0)
+            )
+            priority, groups = (likely / luck).topk(SHORTLIST + 1, dim=0)
+            chance = (likely.gather(0, groups[:-1]) / priority[-1]).clamp(max=1)
+            self._shortlists[name] = groups[:-1].contiguous(), chance
+        return self._shortlists[name]
+
     def _fit(self, name: str, table: Tensor, rows: Tensor, doubts: Tensor, opening: bool) -> Tensor:
         """Fit on the more doubtful rows, which are the likeliest to be asked about."""
         doubtful = doubts >= min(0.1, float(doubts.max()) / 2)
         sample = doubtful.nonzero()[: FIT_ROWS * (4 if opening else 1), 0]
         wanted = take_last(self._wanted[self.atlas.charts[name]], rows[sample])[: table.shape[1]]
         start = self._weights.get(name, torch.tensor([0.5, 0, 0.5, 0, 0, 1, 0, 0])[: len(table)])
-        weights = fit_weights(take_last(table, sample), wanted, start)
+        if len(wanted) <= 4 * SHORTLIST:
+            weights = fit_weights(take_last(table, sample), wanted, start)
+        else:
+            groups, chance = (take_last(each, rows[sample]) for each in self._shortlist(name, len(wanted)))
+            wanted = wanted.gather(0, groups) / chance
+            weights = fit_weights(table[:, groups, sample], wanted / wanted.sum(0), start, -chance.log())
         if not opening:
             self._weights[name] = weights
         return weights

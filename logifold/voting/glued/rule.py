@@ -26,11 +26,13 @@ from logifold.voting.targets import Atlas, Targets, owners
 from logifold.voting.vote import Reasons, Vote
 
 #: Raised whenever the same evidence would give other buffers, so that saved fits go stale.
-ALGORITHM = 9
+ALGORITHM = 10
 #: Values that the correction's fit may hold. Rows beyond them are left out, at random.
 CORRECTION_VALUES = 2**25
 #: The rows that each fit takes at most, when a metric is tuned on rows that the fit has not seen.
 TUNING_ROWS = 8000
+#: With so many rows for each chart, and too many classes for the correction, no cross-fitting is needed.
+ROWS_PER_CHART = 500
 #: Scores that are added up at a time. It is sized to stay in the cache.
 BLOCK_VALUES = 2**16
 
@@ -116,7 +118,10 @@ class Glued(CertifiedRule, rival=True):
         self.register_buffer("nearness", torch.tensor([nearness.get(name, 0.0) for name in names]))
         self._arrange()
         self._correct(fitting)
-        self.certify(self._opinion, evidence, lambda rows: cross_fitted(plain_glued, rows, most=TUNING_ROWS))
+        self.certify(self._opinion, evidence, self._unseen)
+
+    def _unseen(self, evidence: Evidence) -> Tensor | None:
+        return cross_fitted(plain_glued, evidence, most=TUNING_ROWS) if may_overfit(evidence) else None
 
     def narrow(self, charts: Sequence[str]) -> None:
         """Forget all charts but these, among which are the `voters`. No vote changes."""
@@ -209,11 +214,12 @@ class Glued(CertifiedRule, rival=True):
         n_rows = count_rows(logits)
         scores = bias.repeat(n_rows, 1).T if len(bias) >= LONG_ROW else bias[:, None].repeat(1, n_rows)
         mean = MeanLogits()
+        correction = self._declared_correction.float() if self.correction.numel() else None
         for name, voter in self._voters.items():
             reading = Reading.of(logits[name].detach().to(bias.device), self._scale[name])
             self._add_ballot(scores, reading, self._weights[name], voter.place)
-            if self.correction.numel():
-                scores.addmm_(self._declared_correction[:, voter.columns].float(), reading.roots())
+            if correction is not None:
+                scores.addmm_(correction[:, voter.columns], reading.roots())
             if self._nearness[name]:
                 mean.add_nearness(reading.peak * (self._nearness[name] / self._scale[name]))
             if name in self._signal_shares:
@@ -224,7 +230,7 @@ class Glued(CertifiedRule, rival=True):
 
     def _add_ballot(self, scores: Tensor, reading: Reading, weights: list[float], place: Place) -> None:
         if isinstance(place, slice):
-            reading.cast(weights, scores[place])
+            reading.cast(weights, scores if place.stop - place.start == len(scores) else scores[place])
             return
         classes, outputs = self.get_buffer(place)
         ballot = reading.ballot(weights)
@@ -252,11 +258,18 @@ class Glued(CertifiedRule, rival=True):
         return torch.where(self.vetoed, mean, share * mean + (1 - share) ** 2 * others)
 
     def _chunks(self, logits: Logits) -> Iterator[Logits]:
+        if count_rows(logits) * self.values_per_row() <= BLOCK_VALUES:
+            yield logits
+            return
         for chunk in super()._chunks(logits):
             if self.bias.is_cpu:
                 yield from (block for _, block in chunks(read_once(chunk), len(self.bias), BLOCK_VALUES))
             else:
                 yield chunk
+
+    @property
+    def device(self) -> torch.device:
+        return self.bias.device if "bias" in self._buffers else super().device
 
     def values_per_row(self) -> int:
         return sum(len(self.atlas.charts[name]) for name in self.voters) + len(self.atlas.classes)
@@ -267,7 +280,7 @@ class Glued(CertifiedRule, rival=True):
     def vote_lazily(self, ask: Ask, n_rows: int) -> Vote:
         rows = torch.arange(n_rows, device=self.device)
         answers = {name: ask(name, rows) for name in self.voters}
-        return self.vote_on_part(LazyLogits(answers, n_rows, lambda name, part: answers[name][part]))
+        return self.vote_on_part(answers or LazyLogits(answers, n_rows, lambda name, part: answers[name]))
 
     @torch.no_grad()
     def reasons(self, logits: Logits) -> Reasons:
@@ -293,6 +306,13 @@ class Glued(CertifiedRule, rival=True):
         weights = torch.stack(weight, dim=1)
         shares = weights / weights.sum(1, keepdim=True)
         return Reasons(self.atlas, torch.stack(said, dim=1), torch.stack(certainty, dim=1).float(), shares)
+
+
+def may_overfit(evidence: Evidence) -> bool:
+    """Whether a fit may do better on its own rows than on new ones, as one of a few weights cannot."""
+    if len(evidence.atlas.classes) <= correction.MAX_CLASSES:
+        return True
+    return len(evidence.labels) < ROWS_PER_CHART * len(evidence.atlas.charts)
 
 
 def plain_glued() -> Glued:

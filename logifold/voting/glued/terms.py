@@ -67,7 +67,7 @@ class Reading:
         """Read (rows, targets) logits of any floating type."""
         n_targets = logits.shape[1]
         values = logits.T.contiguous() if n_targets < LONG_ROW else logits.T
-        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        values = values.float() if values.itemsize < 4 else values
         peak = values.amax(0)
         gap = (values - peak).float()
         peak = peak.float()
@@ -98,7 +98,10 @@ class Reading:
     def cast(self, weights: list[float], box: Tensor) -> Tensor:
         """Add the ballot, the weighted sum of the `TERMS` but the offset, to a (targets, rows) box."""
         gap, certain_gap, probability, lead, conviction = weights
-        box.addcmul_(self.gap, gap + certain_gap * self.certainty)
+        if certain_gap:
+            box.addcmul_(self.gap, gap + certain_gap * self.certainty)
+        elif gap:
+            box.add_(self.gap, alpha=gap)
         if probability:
             box.addcmul_(self.odds, self.certainty, value=probability)
         if lead or conviction:

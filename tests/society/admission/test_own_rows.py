@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from logifold import Folds, Harvest, LogifoldError, LogifoldModule, Society
 from logifold.evolution import Training, add_views, battle, fine_tune
-from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
+from tests.helpers import CLASSES, blobs, chart, loader, network, only_epochs, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(trained on|learnt from|cannot be promised)")
 
@@ -32,8 +32,8 @@ def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     for fold in Folds(folded := Society(folder / "folded", CLASSES), TensorDataset(INPUTS, LABELS), k=3):
         loaders = DataLoader(fold.train, 32), DataLoader(fold.val, 32)
-        trainer(Harvest(folded, "run", fold=fold), max_epochs=2).fit(chart(), *loaders)
-    leaky = Harvest(folder / "leaky", "run", classes=CLASSES)
+        trainer(only_epochs(folded, "run", fold=fold), max_epochs=2).fit(chart(), *loaders)
+    leaky = only_epochs(folder / "leaky", "run", classes=CLASSES)
     trainer(leaky, max_epochs=2).fit(chart(), batches(INPUTS, LABELS), batches(INPUTS, LABELS))
     return folder
 
@@ -86,7 +86,7 @@ def test_fresh_rows_are_answered_by_the_mean_of_the_folds(folded):
 
 def test_a_runs_training_rows_are_known_again(tmp_path):
     society = Society(tmp_path, CLASSES)
-    trainer(Harvest(society, "run"), max_epochs=1).fit(chart(), batches(INPUTS, LABELS), loader(200, 1))
+    trainer(only_epochs(society, "run"), max_epochs=1).fit(chart(), batches(INPUTS, LABELS), loader(200, 1))
     society.revalidate(batches(INPUTS[:200], LABELS[:200]), BUILD)
     assert not society.fit(accuracy=0.5).promise.certified
 
@@ -151,7 +151,7 @@ def test_views_and_children_inherit_the_flag_and_are_passed_over(leaky):
     add_views(leaky, training, {"halved": lambda inputs: inputs / 2}, "run")
     fine_tune(leaky, training)
     assert leaky.evidence().trained == set(leaky.members)
-    trainer(Harvest(leaky, "sound"), max_epochs=1).fit(chart(), loader(32, 5), batches(INPUTS, LABELS))
+    trainer(only_epochs(leaky, "sound"), max_epochs=1).fit(chart(), loader(32, 5), batches(INPUTS, LABELS))
     assert leaky.best_network().run == "sound"
     assert fine_tune(leaky, training, name="next").lineage.parents == ["sound/epoch-000"]
 

@@ -12,12 +12,12 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from logifold import Harvest, Society
+from logifold import Society
 from logifold.cli import main
 from logifold.members.runner import Runner
 from logifold.society.storage import store as store_module
 from logifold.society.storage.tensors import TensorStore
-from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
+from tests.helpers import CLASSES, blobs, chart, loader, network, only_epochs, trainer
 from tests.society.storage.helpers import FIXTURE, flip_a_bit
 
 INPUTS, LABELS = blobs(120, 1).tensors
@@ -35,7 +35,7 @@ def add(society, name, seed):
 
 
 def fit(society, *callbacks, keep=None, weights=True, data=0, resume=None, **options):
-    harvest = Harvest(society, "run", keep=keep, weights=weights)
+    harvest = only_epochs(society, "run", keep=keep, weights=weights)
     trainer(harvest, *callbacks, **options).fit(chart(), loader(32, data), loader(120, 1), ckpt_path=resume)
 
 

@@ -5,9 +5,9 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAv
 from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 
-from logifold import Chart, Harvest, LogifoldError, Society
+from logifold import Chart, LogifoldError, Society
 from logifold.members.runner import Runner
-from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
+from tests.helpers import CLASSES, blobs, chart, loader, network, only_epochs, trainer
 
 INPUTS, LABELS = blobs(121, 1).tensors
 
@@ -57,7 +57,7 @@ def epochs(count, run="run"):
 
 def test_every_epoch_of_a_chart_joins(society):
     module = chart(["cat", ["dog", "fox"]])
-    fit(module, Harvest(society, "run")).validate(module, loader(121, 1), verbose=False)
+    fit(module, only_epochs(society, "run")).validate(module, loader(121, 1), verbose=False)
     assert list(society.members) == epochs(3)
     last = society.members["run/epoch-002"]
     assert (last.targets, last.step, last.lineage.cost["epochs"]) == ([["cat"], ["dog", "fox"]], 12, 3)
@@ -67,7 +67,7 @@ def test_every_epoch_of_a_chart_joins(society):
 
 def test_a_users_module_trains_exactly_as_without_it(society):
     states = []
-    for callbacks in ([], [Harvest(society, "run")]):
+    for callbacks in ([], [only_epochs(society, "run")]):
         module = Own()
         trainer(*callbacks).fit(module, loader(64, 0, shuffle=True), loader(121, 1))
         states.append(module.state_dict())
@@ -78,7 +78,7 @@ def test_a_users_module_trains_exactly_as_without_it(society):
 def test_a_folder_is_enough_and_outputs_follow_the_data_sets_classes(tmp_path, society):
     val = loader(121, 1)
     val.dataset.classes = ["fox", "cat", "dog"]
-    fit(Own(), Harvest(tmp_path / "new"), Harvest(society, "run"), val=val, max_epochs=1)
+    fit(Own(), only_epochs(tmp_path / "new"), only_epochs(society, "run"), val=val, max_epochs=1)
     assert Society(tmp_path / "new").classes == ["fox", "cat", "dog"]
     assert society.members["run/epoch-000"].targets == [["fox"], ["cat"], ["dog"]]
     assert torch.equal(society.evidence().labels, torch.tensor([2, 0, 1])[LABELS])
@@ -90,12 +90,12 @@ def test_outputs_says_where_the_logits_are(society, outputs):
         def validation_step(self, batch, _):
             return {"scores": self(batch[0])}
 
-    fit(Scoring(), Harvest(society, "run", outputs=outputs), max_epochs=1)
+    fit(Scoring(), only_epochs(society, "run", outputs=outputs), max_epochs=1)
     assert_weights_give_the_logits(society, {"run": Own})
 
 
 def test_mixed_precision(society):
-    fit(Own(), Harvest(society, "run"), precision="bf16-mixed", max_epochs=1)
+    fit(Own(), only_epochs(society, "run"), precision="bf16-mixed", max_epochs=1)
     assert society.evidence().logits["run/epoch-000"].dtype == torch.bfloat16
     assert_weights_give_the_logits(society, {"run": Own})
 
@@ -104,21 +104,25 @@ def test_mixed_precision(society):
 def test_compiled_modules_store_plain_keys(society, backend):
     own = Own()
     own.body = torch.compile(own.body, backend=backend)
-    fit(own, Harvest(society, "inner"), max_epochs=1)
-    fit(torch.compile(Own(), backend=backend), Harvest(society, "whole"), max_epochs=1)
-    fit(Chart(torch.compile(network(), backend=backend), CLASSES), Harvest(society, "chart"), max_epochs=1)
+    fit(own, only_epochs(society, "inner"), max_epochs=1)
+    fit(torch.compile(Own(), backend=backend), only_epochs(society, "whole"), max_epochs=1)
+    fit(
+        Chart(torch.compile(network(), backend=backend), CLASSES), only_epochs(society, "chart"), max_epochs=1
+    )
     assert len(society) == 3
     assert_weights_give_the_logits(society, {"inner": Own, "whole": own, "chart": network}, 1e-4)
 
 
 def test_averaged_weights_are_the_ones_stored(society):
-    fit(Own(), WeightAveraging(), Harvest(society, "run"))
+    fit(Own(), WeightAveraging(), only_epochs(society, "run"))
     assert_weights_give_the_logits(society, {"run": Own})
 
 
 def test_validation_within_and_between_epochs(society):
-    fit(Own(), Harvest(society, "often"), val_check_interval=0.5, max_epochs=1)
-    fit(Own(), Harvest(society, "seldom"), check_val_every_n_epoch=2, max_epochs=4, num_sanity_val_steps=0)
+    fit(Own(), only_epochs(society, "often"), val_check_interval=0.5, max_epochs=1)
+    fit(
+        Own(), only_epochs(society, "seldom"), check_val_every_n_epoch=2, max_epochs=4, num_sanity_val_steps=0
+    )
     assert list(society.members) == [
         "often/epoch-000-step-2", "often/epoch-000", "seldom/epoch-001", "seldom/epoch-003",
     ]  # fmt: skip
@@ -126,19 +130,21 @@ def test_validation_within_and_between_epochs(society):
 
 def test_early_stopping_keeps_the_last_epoch(society):
     stopped = fit(
-        Own(), EarlyStopping("val/loss", min_delta=9, patience=1), Harvest(society, "run"), max_epochs=9
+        Own(), EarlyStopping("val/loss", min_delta=9, patience=1), only_epochs(society, "run"), max_epochs=9
     )
     assert stopped.current_epoch == 2
     assert list(society.members) == epochs(2)
 
 
 def test_keep_and_outputs_only(society):
-    fit(Own(), Harvest(society, "all"), max_epochs=6)
+    fit(Own(), only_epochs(society, "all"), max_epochs=6)
     choosing = society.evidence().for_choosing()
     accuracy = [choosing.accuracy(name) for name in epochs(6, "all")]
     bar = (min(accuracy) + max(accuracy)) / 2
     keeps = {"best": 2, "even": {"every": 2}, "good": bar}
-    callbacks = [Harvest(society, name, keep=keep, weights=name != "even") for name, keep in keeps.items()]
+    callbacks = [
+        only_epochs(society, name, keep=keep, weights=name != "even") for name, keep in keeps.items()
+    ]
     fit(Own(), *callbacks, max_epochs=6)
     kept = {run: [member.epoch for member in society.members.values() if member.run == run] for run in keeps}
     assert kept["best"] == sorted(sorted(range(6), key=lambda epoch: -accuracy[epoch])[:2])
@@ -152,11 +158,11 @@ def test_keep_and_outputs_only(society):
 @pytest.mark.parametrize("keep", [0, True, 95.0, "best", {"worst": 1}, {"every": 0.5}])
 def test_a_wrong_keep_is_refused(society, keep):
     with pytest.raises(LogifoldError, match="`keep`"):
-        Harvest(society, keep=keep)
+        only_epochs(society, keep=keep)
 
 
 def test_a_fresh_run_joins_beside_the_old_one(society):
-    callback = Harvest(society, "run")
+    callback = only_epochs(society, "run")
     for _ in range(2):
         fit(Own(), callback, max_epochs=2)
     assert list(society.members) == epochs(2) + epochs(2, "run.2")
@@ -172,7 +178,9 @@ def test_an_interrupted_run_has_each_epoch_once(society, tmp_path, when, stop_at
             raise InterruptedError
 
     def callbacks():
-        return Harvest(society, "run"), ModelCheckpoint(tmp_path, "at", enable_version_counter=False, **when)
+        return only_epochs(society, "run"), ModelCheckpoint(
+            tmp_path, "at", enable_version_counter=False, **when
+        )
 
     with pytest.raises(InterruptedError):
         fit(Own(), *callbacks(), type("Stop", (L.Callback,), {hook: interrupt})())
@@ -183,9 +191,9 @@ def test_an_interrupted_run_has_each_epoch_once(society, tmp_path, when, stop_at
 
 
 def test_resuming_from_an_older_checkpoint_overwrites_nothing(society, tmp_path):
-    fit(Own(), Harvest(society, "run"), ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
+    fit(Own(), only_epochs(society, "run"), ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
     before = society.members
-    fit(Own(), Harvest(society, "run"), ckpt_path=tmp_path / "epoch=0.ckpt", max_epochs=4)
+    fit(Own(), only_epochs(society, "run"), ckpt_path=tmp_path / "epoch=0.ckpt", max_epochs=4)
     assert list(society.members) == epochs(4)
     assert {name: society.members[name] for name in before} == before
 
@@ -212,16 +220,16 @@ def test_what_cannot_be_harvested_is_said_before_the_first_step(society, options
     society.add("first", INPUTS[:, :3], kind="logits", val=LABELS)
     module = Own()
     with pytest.raises(LogifoldError, match=message):
-        fit(module, Harvest(society, "run"), num_sanity_val_steps=sanity, **options)
+        fit(module, only_epochs(society, "run"), num_sanity_val_steps=sanity, **options)
     assert module.trainer.global_step == 0
 
 
 def test_a_missing_loader_and_a_wrong_width_are_said_at_once(society):
     with pytest.raises(LogifoldError, match="needs a validation loop"):
-        trainer(Harvest(society)).fit(chart(), loader(64, 0))
+        trainer(only_epochs(society)).fit(chart(), loader(64, 0))
     module = Own()
     with pytest.raises(LogifoldError, match="2 targets"):
-        fit(module, Harvest(society, targets=["cat", "dog"]))
+        fit(module, only_epochs(society, targets=["cat", "dog"]))
     assert module.trainer.global_step == 0
 
 
@@ -231,5 +239,5 @@ def test_a_diverged_epoch_is_skipped_and_training_goes_on(society):
             return {"logits": self.body(batch[0]) * (torch.nan if self.current_epoch == 1 else 1)}
 
     with pytest.warns(UserWarning, match="skips 'run/epoch-001'"):
-        fit(Diverging(), Harvest(society, "run"))
+        fit(Diverging(), only_epochs(society, "run"))
     assert list(society.members) == ["run/epoch-000", "run/epoch-002"]

@@ -12,7 +12,7 @@ from logifold.cli import main
 from logifold.deploy import export
 from logifold.deploy.runner import Committee
 from logifold.evolution import Training, add_views, average, story
-from tests.helpers import loader, trainer
+from tests.helpers import loader, only_epochs, trainer
 from tests.training.plain_project import Small, loaders, pictures
 
 BUILD, (INPUTS, LABELS) = {"run": Small}, pictures(200, 2).tensors
@@ -22,7 +22,7 @@ VIEWS = ["mirror", "shift-se", "mirror-shift-se", "shift-nw", "mirror-shift-nw"]
 def harvested(path, *others, epochs=5, model=Small, resume=None, **options):
     L.seed_everything(0, verbose=False)
     society, module = Society(path, range(3)), model()
-    trainer(Harvest(society, "run", **options), *others, max_epochs=epochs).fit(
+    trainer(only_epochs(society, "run", **options), *others, max_epochs=epochs).fit(
         module, *loaders(), ckpt_path=resume
     )
     return society, module
@@ -126,7 +126,7 @@ def test_built_in_views_are_exported(society, tmp_path):
         ({"views": {"x": lambda images: images[..., 1:]}}, "The view 'x' fails"),
         ({"views": {"x": lambda images: images + torch.randn_like(images)}}, "is random"),
         ({"views": {"run": abs}}, "has the name of a run"),
-        ({"average": True, "weights": False}, "need the weights"),
+        ({"views": ["mirror"], "weights": False}, "need the weights"),
         ({"average": 3}, "True or False"),
     ],
 )
@@ -164,7 +164,7 @@ def test_a_fit_ends_by_saying_what_it_bought(tmp_path, caplog):
     logger.removeHandler(caplog.handler)
     evidence = society.evidence()
     accuracy = evidence.rows(evidence.calibration).accuracy("run/epoch-000")
-    assert f"150 calibration rows: best checkpoint {accuracy:.2%} (run/epoch-000, 1 pass)" in caplog.text
+    assert f"150 calibration rows: best checkpoint {accuracy:.2%} (run/epoch-000), one-pass" in caplog.text
 
 
 def test_keep_goes_by_the_metric(tmp_path):

@@ -12,10 +12,10 @@ from lightning.pytorch.callbacks import (
 )
 from torch import nn
 
-from logifold import Chart, Harvest, LogifoldError, LogifoldModule, Society, Vote
+from logifold import Chart, LogifoldError, LogifoldModule, Society, Vote
 from logifold.evolution import Training
 from logifold.training.recipe import Recipe
-from tests.helpers import CLASSES, blobs, chart, loader, network, trainer
+from tests.helpers import CLASSES, blobs, chart, loader, network, only_epochs, trainer
 from tests.training.projects import Plain, WithoutBatchNorm, harvest
 
 INPUTS = blobs(41, 1).tensors[0]
@@ -44,7 +44,7 @@ def test_the_weights_that_a_fit_ends_with_join(tmp_path, options, names):
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_final_average_joins_once(tmp_path, kind, averaging, order):
     society, module = Society(tmp_path, CLASSES), kind()
-    trainer(*[Harvest(society, "run"), averaging()][::order]).fit(module, loader(64, 0), loader(41, 1))
+    trainer(*[only_epochs(society, "run"), averaging()][::order]).fit(module, loader(64, 0), loader(41, 1))
     final = module.eval()(INPUTS)
     assert [logits.allclose(final, atol=1e-6) for logits in society.evidence().logits.values()].count(
         True
@@ -53,7 +53,7 @@ def test_a_final_average_joins_once(tmp_path, kind, averaging, order):
 
 def test_the_last_pass_is_unseen_by_checkpoints_and_serves_each_harvest(tmp_path):
     society, saved = Society(tmp_path / "society", CLASSES), []
-    for harvests in ([], [Harvest(society, "a"), Harvest(society, "b")]):
+    for harvests in ([], [only_epochs(society, "a"), only_epochs(society, "b")]):
         folder = tmp_path / str(len(harvests))
         checkpoint = ModelCheckpoint(folder, monitor="val/loss", save_top_k=-1, save_on_train_epoch_end=False)
         fitting = trainer(*harvests, checkpoint, max_steps=6)
@@ -67,12 +67,12 @@ def test_the_last_pass_is_unseen_by_checkpoints_and_serves_each_harvest(tmp_path
 
 def test_classes_start_a_society_for_a_data_set_that_lists_none(tmp_path):
     with pytest.raises(LogifoldError, match=r"Pass classes=\[...\]"):
-        trainer(Harvest(tmp_path, "run")).fit(Plain(), loader(64, 0), loader(41, 1))
-    callback = Harvest(tmp_path, "run", classes=CLASSES)
+        trainer(only_epochs(tmp_path, "run")).fit(Plain(), loader(64, 0), loader(41, 1))
+    callback = only_epochs(tmp_path, "run", classes=CLASSES)
     trainer(callback).fit(Plain(), loader(64, 0), loader(41, 1))
     assert (callback.society.classes, len(callback.society)) == (CLASSES, 3)
     with pytest.raises(LogifoldError, match="has the classes"):
-        Harvest(tmp_path, "run", classes=CLASSES[::-1])
+        only_epochs(tmp_path, "run", classes=CLASSES[::-1])
 
 
 @pytest.mark.parametrize("interval", ["batch", "epoch"])
@@ -96,7 +96,7 @@ def test_a_prediction_writer_saves_votes(tmp_path, interval):
 def test_averaging_and_half_precision_leave_a_charts_tables_and_metrics_alone(tmp_path):
     society = Society(tmp_path, CLASSES)
     module = Chart(network(2), CLASSES, ["fox", "cat"], emphasis={"cat": 1.003})
-    fitting = trainer(EMAWeightAveraging(decay=0.9995), Harvest(society, "run"), precision="bf16-true")
+    fitting = trainer(EMAWeightAveraging(decay=0.9995), only_epochs(society, "run"), precision="bf16-true")
     fitting.fit(module, loader(64, 0), loader(3001, 1, batch_size=100))
     assert module.owner.tolist() == [1, -1, 0]
     assert module.class_weight.tolist() == pytest.approx([1.003, 1, 1])
@@ -129,6 +129,6 @@ def test_operations_refuse_ranks_that_end_with_each_call():
 
 def test_a_loader_with_persistent_workers_is_harvested_whole(tmp_path):
     society, val = Society(tmp_path, CLASSES), loader(41, 1, num_workers=1, persistent_workers=True)
-    trainer(Harvest(society, "run"), max_epochs=2).fit(module := chart(), loader(64, 0), val)
+    trainer(only_epochs(society, "run"), max_epochs=2).fit(module := chart(), loader(64, 0), val)
     assert len(society) == 2
     assert society.check(val, {"run": module}) == []

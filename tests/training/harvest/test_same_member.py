@@ -13,12 +13,12 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from logifold import Chart, Harvest, LogifoldError, LogifoldModule, Society
+from logifold import Chart, LogifoldError, LogifoldModule, Society
 from logifold.cli import main
 from logifold.deploy import compress, export
 from logifold.deploy.runner import Committee
 from logifold.evolution import Training, fine_tune, marry, specialize
-from tests.helpers import CLASSES, blobs, loader, network, python, trainer
+from tests.helpers import CLASSES, blobs, loader, network, only_epochs, python, trainer
 from tests.training import projects
 from tests.training.projects import Normalising, Plain, TwoInputs, batches, harvest, largest_gap
 
@@ -105,7 +105,7 @@ def test_a_charts_own_hooks_and_a_build_without_them(tmp_path, normalised):
             return (batch[0] - 8) / 4, batch[1]
 
     society, chart = Society(tmp_path, CLASSES), Shifted(network(), CLASSES)
-    trainer(Harvest(society, "run")).fit(chart, batches(Normalising, 64, 0), batches(Normalising, 41, 1))
+    trainer(only_epochs(society, "run")).fit(chart, batches(Normalising, 64, 0), batches(Normalising, 41, 1))
     assert largest_gap(society, Normalising, chart) < 1e-5
     bare = Plain()
     bare.register_buffer("centre", torch.tensor(0.0))
@@ -125,7 +125,7 @@ def test_a_data_modules_hooks_belong_to_the_data(tmp_path):
             return (batch[0] - 8) / 4, batch[1]
 
     society, build = Society(tmp_path, CLASSES), {"run": Normalising}
-    trainer(Harvest(society, "run")).fit(Normalising(), datamodule=Data())
+    trainer(only_epochs(society, "run")).fit(Normalising(), datamodule=Data())
     assert society.check(Data(), build) == []
     assert society.check(Data().val_dataloader(), build)
     with pytest.raises(LogifoldError, match="Give the Trainer `datamodule`"):
@@ -154,7 +154,7 @@ def test_random_validation_data_is_named(tmp_path):
 
     society, val = Society(tmp_path, CLASSES), loader(41, 1, collate_fn=jitter)
     with pytest.warns(UserWarning, match="changes each time that it is read"):
-        trainer(Harvest(society, "run"), max_epochs=1).fit(Plain(), loader(64, 0), val)
+        trainer(only_epochs(society, "run"), max_epochs=1).fit(Plain(), loader(64, 0), val)
     assert "changes each time that it is read" in society.check(val, {"run": Plain})[0]
 
 
