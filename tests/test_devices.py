@@ -1,5 +1,6 @@
 """Every tensor's way from another device, on a stand-in. tests/test_cuda.py needs the real one."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.overrides import _pop_mode_temporarily
 from torch.utils.data import DataLoader, TensorDataset
 
-from logifold import Chart, Glued, LogifoldError, LogifoldModule, Refined, Society
+from logifold import Chart, Glued, Harvest, LogifoldError, LogifoldModule, Refined, Society
 from logifold.data.load import load_data
 from logifold.data.settings import DataSettings
 from logifold.deploy import compress, export
@@ -22,6 +23,7 @@ from logifold.voting.order import Order
 from tests.deploy.helpers import HALVES, THIN, all_outputs, images, pool, society_with_networks
 from tests.devices import OtherDevice, on
 from tests.helpers import CLASSES, blobs, chart, loader, network, only_epochs, trainer
+from tests.training.plain_project import Small, loaders
 
 CHARTS = {"one": (THIN, 2.0), "two": (THIN[::-1], 1.5), "filter": (HALVES, 2.0), "left": (THIN[:3], 2.5)}
 INPUTS, LABELS = images(400, 1)
@@ -138,7 +140,7 @@ def test_a_harvest_on_the_device_runs_on_the_cpu(tmp_path, kind):
 def test_a_cascade_is_made_on_the_device(society, kind, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: None)
     with OtherDevice(kind) as device:
-        compress(society, INPUTS.to(device), "timed", loss=0.02, device=device)
+        compress(society, INPUTS.to(device), "timed", loss=0.02)
     assert society.committees["timed"]
 
 
@@ -147,7 +149,8 @@ def test_export_and_the_runner_take_inputs_from_the_device(society, tmp_path, mo
     monkeypatch.setattr(torch.export, "export", _pop_mode_temporarily()(torch.export.export))
     with OtherDevice() as device:
         folder = export(society, INPUTS.to(device), tmp_path / "out")
-    committee = Committee(folder)
+    assert json.loads((folder / "committee.json").read_text())["device"] == "cuda:0"
+    committee = Committee(folder, device="cpu")
     with OtherDevice() as device:
         answers = committee(INPUTS.to(device).requires_grad_())
     assert answers["names"] == LogifoldModule(society, committee="fast")(INPUTS).names
@@ -174,3 +177,23 @@ def test_a_wrong_label_on_the_device_is_refused_before_anything_joins(tmp_path, 
     with OtherDevice("mps") as device, pytest.raises(LogifoldError, match="label 77"):
         trainer(only_epochs(society, "run"), **on(device), **limits).fit(chart(), train, loader(121, 1))
     assert not society.members
+
+
+@KINDS
+def test_means_heads_probes_and_pruning_on_the_device(tmp_path, kind, recwarn):
+    society = Society(tmp_path, range(3))
+    with OtherDevice(kind) as device:
+        trainer(Harvest(society, "run", views=["mirror"]), **on(device)).fit(Small(), *loaders())
+        inputs = loaders()[1].dataset.tensors[0]
+        vote = LogifoldModule(society, build={"run": Small}).to(device)(inputs.to(device))
+        members = society.members
+        stored = dict(society.evidence().logits)
+        outputs = all_outputs(society, inputs, {"run": Small})
+        society.prune()
+        assert_same(
+            LogifoldModule(society, build={"run": Small}).to(device)(inputs.to(device)), vote.to("cpu")
+        )
+    assert [str(each.message) for each in recwarn if "skips" in str(each.message)] == []
+    assert {member.role for member in members.values()} == {"epoch", "mean", "view", "head"}
+    assert all(member.body.probe for member in members.values())
+    torch.testing.assert_close(outputs, stored, atol=1e-4, rtol=1e-4)

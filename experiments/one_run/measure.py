@@ -79,7 +79,7 @@ def measure(name: str, seed: int, images: Path, tables: Path) -> dict[str, Any]:
     society = Society(f"{folder.name}/society", range(int(train.labels.max()) + 1))
     L.seed_everything(seed, verbose=False)
     model, views, fork = Model(project), VIEWS if project.has_images else None, f"{folder.name}/fork.ckpt"
-    harvest = Harvest(society, "run", average=True, views=views)
+    harvest = Harvest(society, "run", views=views, heads=False)
     # Its horizon is two epochs, as that of the running mean is by the end.
     ema = ShadowEma(val, 1 - 1 / (2 * len(loader(train, True))))
     options = Clock(harvest, "on_train_batch_end", "_finish")

@@ -19,6 +19,7 @@ BENCHMARKS = (
     "training",
     "harvest",
     "fit",
+    "heads",
     "request",
     "classes",
     "checks",

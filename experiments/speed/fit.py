@@ -73,13 +73,13 @@ def _wide(megabytes: int) -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(64, WIDTH), *blocks, nn.Linear(WIDTH, CLASSES))
 
 
-def _loader(n_rows: int, shape: tuple[int, ...]) -> DataLoader[Any]:
+def noisy_patterns(n_rows: int, shape: tuple[int, ...]) -> DataLoader[Any]:
     labels = torch.arange(n_rows) % CLASSES
     patterns = torch.randn(CLASSES, *shape, generator=torch.Generator().manual_seed(0))
     return DataLoader(TensorDataset(patterns[labels] + torch.randn(n_rows, *shape), labels), 32)
 
 
-def _fit(model: Model, callbacks: list[Any], train: Any, val: Any, epochs: int) -> None:
+def fit(model: Model, callbacks: list[Any], train: Any, val: Any, epochs: int, **options: Any) -> None:
     logging.getLogger("lightning.pytorch.utilities").setLevel(logging.ERROR)
     trainer = L.Trainer(
         accelerator="cpu",
@@ -89,12 +89,13 @@ def _fit(model: Model, callbacks: list[Any], train: Any, val: Any, epochs: int) 
         enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in callbacks),
         enable_progress_bar=False,
         enable_model_summary=False,
+        **options,
     )
     with warnings.catch_warnings(action="ignore"):
         trainer.fit(model, train, val)
 
 
-def _megabytes(field: str) -> float:
+def megabytes(field: str) -> float:
     """A figure of this process's memory. This needs Linux."""
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
@@ -107,9 +108,9 @@ def _one_fit(size: int, options: dict[str, Any] | None) -> tuple[float, float, f
         harvest = [] if options is None else [Harvest(folder, classes=range(CLASSES), **options)]
         model = Model(_wide(size))
         start = time.process_time()
-        _fit(model, harvest, _loader(96, (1, 8, 8)), _loader(64, (1, 8, 8)), 4)
+        fit(model, harvest, noisy_patterns(96, (1, 8, 8)), noisy_patterns(64, (1, 8, 8)), 4)
         gc.collect()
-        return _megabytes("VmHWM"), _megabytes("VmRSS"), time.process_time() - start
+        return megabytes("VmHWM"), megabytes("VmRSS"), time.process_time() - start
 
 
 def _memory(size: int) -> Record:
@@ -145,7 +146,9 @@ def _storing(size: int) -> Record:
             on_train_batch_start=train_on, on_train_batch_end=lambda *_: marks.append(time.perf_counter())
         )
         with tempfile.TemporaryDirectory() as folder:
-            _fit(model, [clock, *make(folder)], _loader(32, (1, 8, 8)), _loader(32, (1, 8, 8)), 6)
+            fit(
+                model, [clock, *make(folder)], noisy_patterns(32, (1, 8, 8)), noisy_patterns(32, (1, 8, 8)), 6
+            )
         return [start - end for end, start in zip(marks[1:-1:2], marks[2::2], strict=True)]
 
     model = Model(_wide(size))
@@ -164,16 +167,16 @@ def _extras(rounds: int) -> Record:
     """ResNet-18 on 1,000 images of 64 pixels for 3 epochs, validated on 250."""
     from torchvision.models import resnet18
 
-    train, val = (_loader(n_rows, (3, 64, 64)) for n_rows in (1000, 250))
+    train, val = (noisy_patterns(n_rows, (3, 64, 64)) for n_rows in (1000, 250))
 
-    def fit(**options: Any) -> None:
+    def fine_tune(**options: Any) -> None:
         with tempfile.TemporaryDirectory() as folder:
             harvest = Harvest(folder, classes=range(CLASSES), **options)
-            _fit(Model(resnet18(num_classes=CLASSES)), [harvest], train, val, 3)
+            fit(Model(resnet18(num_classes=CLASSES)), [harvest], train, val, 3)
 
     jobs = {
-        "epochs": partial(fit, average=False, heads=False),
-        "means_and_views": partial(fit, views=VIEWS, heads=False),
+        "epochs": partial(fine_tune, average=False, heads=False),
+        "means_and_views": partial(fine_tune, views=VIEWS, heads=False),
     }
     seconds = in_turns(jobs, rounds)
     return {

@@ -12,8 +12,8 @@ from logifold.errors import LogifoldError, suggestion
 
 #: Each is a module in `logifold.cli.commands`, which is imported only when it is used.
 COMMANDS = (
-    "add", "battle", "blend", "check", "compress", "evaluate", "evolve", "export", "grow", "predict",
-    "prune", "revalidate", "run", "show", "vote", "weights",
+    "add", "battle", "blend", "check", "compress", "evaluate", "evolve", "export", "finetune", "grow",
+    "predict", "prune", "revalidate", "run", "show", "vote", "weights",
 )  # fmt: skip
 
 

@@ -14,8 +14,8 @@ METRIC_WORDS = {
     "cost": "mean cost",
 }
 BASELINES = {
-    "best_chart": "best chart",
-    "average": "average of all charts",
+    "best_chart": "best single model",
+    "average": "plain average",
     "complete_average": "average of complete charts",
     "majority": "majority of complete charts",
 }

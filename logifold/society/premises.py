@@ -115,7 +115,7 @@ def _require_same_rows(store: Store, name: str, rows: Sample, trained: list[Samp
     else:
         return None
     raise LogifoldError(
-        f"The validation set of chart {name!r} does not line up with the society's: {fault}. Every member "
+        f"The validation set of {name!r} does not line up with the society's: {fault}. Every member "
         "must answer the same rows in the same order, so hold out one set for them all. To move the society "
         "to new rows, call `revalidate` first."
     )
@@ -130,7 +130,7 @@ def _record(store: Store, record: dict[str, Any] | None) -> None:
 def warn_of_training(name: str, fault: str) -> None:
     """Say what follows from a chart's having learnt from the validation rows."""
     warnings.warn(
-        f"Chart {name!r} {fault}. It votes only where no other chart can, and then no accuracy is promised. "
-        "Validate on rows that no chart trains on.",
+        f"The model {name!r} {fault}. It votes only where no other can, and then no accuracy is promised. "
+        "Validate on rows that no model trains on.",
         stacklevel=1,
     )

@@ -165,7 +165,7 @@ class CertifiedRule(Rule):
         if evidence.trained:
             return (
                 f"the validation rows were used to train {listing(sorted(evidence.trained), 3)}. Validate on "
-                "other rows, or vote without those charts."
+                "other rows, or vote without those members."
             )
         return None
 

@@ -31,7 +31,7 @@ def require_home_rows(name: str, targets: Targets, labels: Tensor, n_classes: in
     """Refuse a chart that cannot be measured, as none of the (rows,) labels lies in its flat target."""
     if not (owners(targets, n_classes).to(labels.device)[labels] >= 0).any():
         raise LogifoldError(
-            f"Chart {name!r} has no validation row whose label is one of its classes, so it cannot be "
+            f"The model {name!r} has no validation row whose label is one of its classes, so it cannot be "
             "measured. Check its targets, or add validation rows of those classes."
         )
 
@@ -106,7 +106,7 @@ def warn_if_chance(name: str, logits: Tensor, targets: Targets, labels: Tensor, 
     margin = min(DEVIATIONS * math.sqrt(chance * (1 - chance) / n_rows), (1 - chance) / 2)
     if accuracy <= chance + margin and not _ranks_rows(logits.detach().cpu()[is_known], truth):
         warnings.warn(
-            f"Chart {name!r} is no better than chance: it is right on {accuracy:.1%} of its {n_rows:,} "
+            f"The model {name!r} is no better than chance: it is right on {accuracy:.1%} of its {n_rows:,} "
             f"validation rows, and chance gives {chance:.1%}. Check that its rows are in the order of the "
             "labels, and its targets in the order of its outputs.",
             stacklevel=2,

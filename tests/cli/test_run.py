@@ -155,3 +155,12 @@ def test_vote_keeps_names_as_text_and_needs_no_lightning(tmp_path):
 def test_the_version_needs_no_torch():
     script = "import sys; sys.modules['torch'] = None; from logifold.cli import main; main(['--version'])"
     assert python("-c", script).stdout == f"{__version__}\n"
+
+
+@pytest.mark.long
+def test_finetune_ends_with_the_closing_line(tmp_path, capsys):
+    pytest.importorskip("timm", reason="needs logifold[timm]")
+    assert main(["finetune", "digits", "rows=320", "epochs=2", "size=32", f"out={tmp_path}"]) == 0
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert all(words in last for words in ("best checkpoint", "one-pass vote", "and its heads", "whole vote"))
+    assert "finetune/start-means" in Society(tmp_path).members

@@ -62,6 +62,7 @@ def test_the_move_suits_the_chart_and_the_budget(society, passes, timed, setting
 
 def test_cleaning_leaves_out_the_wrong_labels_and_few_others(tmp_path):
     train, val = spoilt(rows(600, 0), 0.15), rows(600, 1)
+    Society(tmp_path / "society", CLASSES, calibration=0.5)
     society = fitted(tmp_path / "society", train, val)
     seen = []
 
@@ -73,7 +74,7 @@ def test_cleaning_leaves_out_the_wrong_labels_and_few_others(tmp_path):
     child = clean(society, given(Watched(*train.tensors), val, {"base": network}, epochs=1, keep="last"))
     trained = torch.tensor(seen[-child.lineage.settings["rows"] :])
     assert len(trained) == 600 - child.lineage.settings["doubted_rows"]
-    assert (trained < 90).sum() <= 0.2 * 90 and (trained >= 90).sum() > 0.85 * 510
+    assert (trained < 90).sum() < 0.2 * 90 and (trained >= 90).sum() > 0.85 * 510
 
 
 def test_wrong_labels_are_cleaned_and_sound_ones_are_not(tmp_path):

@@ -41,17 +41,15 @@ def share(mask):
     [
         (
             (90, 70, 80),
-            "The glued vote wins with 90.00%, 10.00 points ahead of the average of all charts. "
-            "That is beyond",
+            "The glued vote wins with 90.00%, 10.00 points ahead of the plain average. That is beyond",
         ),
-        ((90, 70, 89), "1.00 points ahead of the average of all charts. That is within noise"),
+        ((90, 70, 89), "1.00 points ahead of the plain average. That is within noise"),
         (
             (80, 70, 90),
-            "The average of all charts wins with 90.00%, 10.00 points ahead of the glued vote. "
-            "That is beyond",
+            "The plain average wins with 90.00%, 10.00 points ahead of the glued vote. That is beyond",
         ),
-        ((80, 70, 80), "The glued vote ties with the average of all charts at 80.00%."),
-        ((80, 95, 90), "The average of all charts has 90.00%, 10.00 points ahead of the glued vote."),
+        ((80, 70, 80), "The glued vote ties with the plain average at 80.00%."),
+        ((80, 95, 90), "The plain average has 90.00%, 10.00 points ahead of the glued vote."),
         ((80, 95, 70), "The refined vote wins with 95.00%, 15.00 points ahead of the glued vote."),
     ],
 )
@@ -66,8 +64,8 @@ def test_methods_and_levels_are_those_of_the_report(made):
     views, report = made[0].views(), made[0].report()
     rows = {row["method"]: row for row in views["methods"].rows}
     assert len(rows) == 6
-    assert rows["best chart"]["accuracy"] == share(made[1]["good"].argmax(1) == made[0].labels)
-    assert rows["best chart"]["difference"] == pytest.approx(
+    assert rows["best single model"]["accuracy"] == share(made[1]["good"].argmax(1) == made[0].labels)
+    assert rows["best single model"]["difference"] == pytest.approx(
         report["accuracy"]["best_chart"] - report["accuracy"]["glued"]
     )
     assert views["levels"].rows == report["levels"]

@@ -128,3 +128,31 @@ def test_a_members_own_preprocessing_is_never_skipped(tmp_path):
         )
     with pytest.raises(LogifoldError, match=r"\(module, transform\)"):
         LogifoldModule(Society(tmp_path), build={"turned": torch.nn.Identity})(INPUTS)
+
+
+def test_a_request_reads_no_file_and_loads_no_weights(tmp_path, monkeypatch):
+    society, build = trained_society(tmp_path)
+    module, inputs = LogifoldModule(society, "refined", build=build), blobs(50, 2).tensors[0]
+    expected = LogifoldModule(society, "refined", build=build, memory=0)(inputs)
+    monkeypatch.setattr("time.monotonic", lambda: 7.0)
+    module(inputs)
+    with monkeypatch.context() as patch:
+        for name in ("os.stat", "os.scandir", "logifold.models.state.Shell.load"):
+            patch.setattr(name, None)
+        vote = module(inputs)
+    assert torch.equal(vote.probabilities, expected.probabilities)
+    # A change that this process makes shows at once, however little time has passed.
+    Society(tmp_path).set_active(["pair"], False)
+    assert not any(name.startswith("pair") for name in module.reasons(inputs).atlas.charts)
+
+
+def test_resident_voters_share_their_frozen_layers(tmp_path):
+    module = chart()
+    module.net[0].requires_grad_(False)
+    trainer(only_epochs(tmp_path, "run")).fit(module, loader(64, 0), loader(121, 1))
+    society = Society(tmp_path)
+    networks = Runner(society, {"run": network}).networks
+    first, second, third = (networks.load(member.body, keep=True) for member in society.members.values())
+    assert first[0].weight.data_ptr() == second[0].weight.data_ptr() == third[0].weight.data_ptr()
+    assert first[3].weight.equal(society.state_dict("run/epoch-000")["3.weight"])
+    assert not first[3].weight.equal(second[3].weight)

@@ -86,13 +86,13 @@ def methods_view(outcome: Outcome) -> View:
         ),
     ]
     note = (
-        f"All on the same {count(len(outcome.vote), 'row')}; the best chart is chosen on validation. "
+        f"All on the same {count(len(outcome.vote), 'row')}; the best single model is chosen on validation. "
         "A line is the 95% interval of the paired difference. A grey one reaches zero, and may be noise."
     )
     if goal.sign < 0:
         note += f" A lower {words} is better, and counts as a positive difference."
     if outcome.methods.tuned:
-        note += " The best chart and the average of all charts are calibrated and tuned as the vote is."
+        note += " The best single model and the plain average are calibrated and tuned as the vote is."
     return View("The vote and the baselines", note, rows, Table(columns, stress=order.index(chosen)))
 
 

@@ -180,6 +180,7 @@ def test_kills_lose_no_saved_member(tmp_path, context, kills):
         worker.start()
         assert heard.poll(300)
         time.sleep(chance.uniform(0, 0.1))
+        assert worker.is_alive()
         worker.kill()
         worker.join()
         while heard.poll():

@@ -183,3 +183,30 @@ def test_adapting_is_the_same_for_any_batch_size_and_refuses_a_lone_batch(societ
     assert small.prior == pytest.approx(large.prior, abs=1e-5) and not module.shift.alarm
     with pytest.raises(LogifoldError, match="whole pass"):
         module(INPUTS)
+
+
+def test_by_default_means_and_heads_join_and_their_copies_are_let_go(tmp_path, recwarn):
+    harvest = Harvest(tmp_path, "run", classes=range(3))
+    trainer(harvest).fit(Small(), *loaders())
+    assert {member.role for member in harvest.society.members.values()} == {"epoch", "mean", "head"}
+    assert not {"mean", "start"} & harvest.state_dict().keys()
+    assert [str(each.message) for each in recwarn if "Harvest" in str(each.message)] == []
+
+
+@pytest.mark.parametrize("change", ["two crops", "mixed labels", "no weights"])
+def test_the_defaults_ask_nothing_of_a_run_that_cannot_have_heads(tmp_path, recwarn, change):
+    class Other(Small):
+        def training_step(self, batch, batch_idx):
+            inputs = batch[0].mean(1) if change == "two crops" else batch[0]
+            return torch.nn.functional.cross_entropy(self(inputs), batch[1])
+
+    inputs, labels = pictures(64, 0).tensors
+    inputs = torch.stack([inputs, inputs], 1) if change == "two crops" else inputs
+    labels = (torch.eye(3)[labels] + torch.eye(3)[labels.roll(1)]) / 2 if change == "mixed labels" else labels
+    harvest = Harvest(tmp_path, "run", classes=range(3), weights=change != "no weights")
+    trainer(harvest).fit(
+        Other(), DataLoader(torch.utils.data.TensorDataset(inputs, labels), 16), loaders()[1]
+    )
+    roles = {member.role for member in harvest.society.members.values()}
+    assert roles == ({"epoch"} if change == "no weights" else {"epoch", "mean"})
+    assert [str(each.message) for each in recwarn if "Harvest" in str(each.message)] == []
