@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv-lowest
 
-.PHONY: demo docs gpu test test-long test-lowest test-unit lint
+.PHONY: demo docs gpu reference test test-long test-lowest test-unit lint
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,6 +25,9 @@ demo: .venv/installed
 
 docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
+
+reference: .venv/installed-dev
+	$(BIN)/python -m docs.theme.reference
 
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'There is no CUDA device.')"

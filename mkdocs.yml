@@ -17,48 +17,23 @@ validation:
 markdown_extensions:
   - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            filters: ["!^_"]
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            show_if_no_docstring: true
-            show_root_heading: true
-            show_source: false
-            docstring_options: {warn_missing_types: false}
 nav:
   - Start:
       - Overview: index.md
       - Tutorial: tutorial.md
-      - Glossary: glossary.md
+      - The paper: paper.md
   - Guides:
       - Training and voting: training.md
-      - More from one run: one-run.md
-      - Folds and submissions: folds.md
-      - Your metric and costs: deciding.md
       - Your own models: your-models.md
-      - Saved outputs: pools.md
-      - The promise: promise.md
+      - Deciding and promising: promise.md
       - Growing: growing.md
       - Deploying: deploy.md
-      - After deployment: after-deployment.md
       - Reports: reports.md
-      - Weights & Biases: wandb.md
-      - Logic: logic.md
   - Reference:
-      - Commands: commands.md
       - Python API: api.md
-      - Voting rules: rules.md
-      - Data and networks: data-and-networks.md
-      - The society on disk: format.md
+      - Commands: commands.md
+      - Methods: rules.md
+      - Files: files.md
       - Limits: limits.md
-      - Architecture: architecture.md
-  - Measurements:
-      - The paper's experiments: paper.md
-      - Speed and memory: speed.md
+      - Logic: logic.md
+  - Results: results.md

@@ -1,4 +1,4 @@
-"""Harvesting, both rules, a cascade and NCCL on a GPU. docs/speed.md says whether these have been run."""
+"""Harvesting, both rules, a cascade and NCCL on a GPU. docs/limits.md says whether these have been run."""
 
 import sys
 import warnings

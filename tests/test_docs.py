@@ -6,14 +6,16 @@ import runpy
 
 import pytest
 
+from docs.theme import reference
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- long -->\n)?```python\n(.*?)```", re.DOTALL)
 
 
 def scripts():
-    for page in PAGES:
+    # The tutorial runs as a notebook, in test_notebooks.py.
+    for page in (page for page in PAGES if page.name != "tutorial.md"):
         blocks = BLOCK.findall(page.read_text())
         if quick := [code for slow, code in blocks if not slow]:
             yield pytest.param("\n".join(quick), id=page.name)
@@ -31,7 +33,13 @@ def test_a_pages_examples_run(script, tmp_path, monkeypatch):
     runpy.run_path("page.py", run_name="__main__")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_generated_pages_are_up_to_date():
+    pytest.importorskip("logifold.huggingface", reason="needs logifold[huggingface]", exc_type=ImportError)
+    stale = [path.name for path, text in reference.pages().items() if path.read_text("utf-8") != text]
+    assert stale == [], "Run `make reference`."
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "experiments" / "README.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     text = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", text)
@@ -39,9 +47,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_examples_import_only_public_names():
-    public = set(re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE))
-    # The page on the architecture shows how to extend the source itself.
-    pages = [page for page in PAGES if page.name != "architecture.md"]
+    public = set(reference.NAMES)
+    # The page for contributors shows how to extend the source itself.
+    pages = [page for page in PAGES if page.name != "CONTRIBUTING.md"]
     sources = [path.read_text() for path in (*pages, *(ROOT / "docs" / "examples").glob("*.py"))]
     for notebook in (ROOT / "notebooks").glob("*.ipynb"):
         sources += ["".join(cell["source"]) for cell in json.loads(notebook.read_text())["cells"]]

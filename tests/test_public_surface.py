@@ -1,4 +1,4 @@
-"""The public surface: docs/api.md lists it, and public_surface.txt pins it.
+"""The public surface: docs/theme/reference.py lists it, and public_surface.txt pins it.
 
 After changing it on purpose, run `python -m tests.test_public_surface`, so that the change shows in the diff.
 """
@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from docs.theme.reference import NAMES
 from logifold.cli import COMMANDS, load_command
 from tests.helpers import ROOT, python
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-NAMES = re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text("utf-8"), re.MULTILINE)
 
 
 def arguments(function):

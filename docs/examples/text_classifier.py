@@ -64,7 +64,8 @@ class TextClassifier(L.LightningModule):
 
 L.seed_everything(0)
 society, classifier = Society("society", classes=list(subjects)), TextClassifier()
-trainer = L.Trainer(max_epochs=5, callbacks=[Harvest(society, name="distilbert")], enable_checkpointing=False)
+harvest = Harvest(society, name="distilbert", average=False, heads=False)
+trainer = L.Trainer(max_epochs=5, callbacks=[harvest], enable_checkpointing=False)
 trainer.fit(classifier, train, val)
 (scores,) = trainer.test(LogifoldModule(society, build={"distilbert": classifier}), test)
 

@@ -1,1 +1,1 @@
-"""What `logifold evolve` buys beside two controls, and learning a new class. See docs/growing.md."""
+"""What `logifold evolve` buys beside two controls, and learning a new class. See docs/results.md."""

@@ -1,4 +1,4 @@
-"""Print the tables of docs/paper.md from the experiments' reports: python -m experiments.paper.table."""
+"""Print the tables of the paper's experiments from their reports: python -m experiments.paper.table."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ METHODS = {
 Reports = dict[str, dict[str, Any]]
 
 
-def _markdown(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+def markdown(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (head, ["---"] * len(head), *rows))
 
 
@@ -42,7 +42,7 @@ def accuracies(reports: Reports) -> str:
         ours = [_accuracy(report, method) for method in METHODS]
         cost = [report["n_charts"], f"{report['training_seconds'] / 60:.0f}"]
         rows.append([f"`{name}`", paper.section, f"{paper.logifold:.2f}", beaten, *ours, *cost])
-    return _markdown(
+    return markdown(
         ["Experiment", "Section", "Paper", "Beaten", *METHODS.values(), "Charts", "Minutes"], rows
     )
 
@@ -59,7 +59,7 @@ def gains(reports: Reports) -> str:
             [f"`{name}`", *theirs, *(_lead(report, m) for m in ("best_chart", "average", "stacking"))]
         )
     head = ["Experiment", "Our best chart over the paper's", "The paper's vote over its best chart"]
-    return _markdown([*head, "Glued over our best chart", "Over the average", "Over stacking"], rows)
+    return markdown([*head, "Glued over our best chart", "Over the average", "Over stacking"], rows)
 
 
 def committees(reports: Reports) -> str:
@@ -71,7 +71,7 @@ def committees(reports: Reports) -> str:
         for committee, own in report["committees"].items()
         if committee in PAPER[name].committees
     ]
-    return _markdown(["Experiment", "Committee", "Charts", "Paper", "Glued vote", "Refined vote"], rows)
+    return markdown(["Experiment", "Committee", "Charts", "Paper", "Glued vote", "Refined vote"], rows)
 
 
 def tables(results: Path = RESULTS) -> list[str]:

@@ -1,1 +1,1 @@
-"""The benchmark of the voting rules against what one would otherwise do. See docs/rules.md."""
+"""The benchmark of the voting rules against what one would otherwise do. See docs/results.md."""

@@ -1,1 +1,1 @@
-"""Benchmarks of speed and memory. docs/speed.md gives their results."""
+"""Benchmarks of speed and memory. docs/results.md gives their results."""

@@ -194,14 +194,20 @@ def read_config(name: str) -> DictConfig:
 
 def describe(schema: type) -> str:
     """Every setting with its default and its help, for ``--help``."""
-    return "\n".join(_lines(schema, OmegaConf.to_container(OmegaConf.structured(schema)), ""))
+    lines = (f"  {f'{key}={default}':<30} {help}" for key, default, help in each_setting(schema))
+    return "\n".join(map(str.rstrip, lines))
 
 
-def _lines(schema: type, defaults: Any, prefix: str) -> Iterator[str]:
+def each_setting(schema: type) -> Iterator[tuple[str, str, str]]:
+    """Each one's dotted key, its default as it would be typed, and its help."""
+    return _settings(schema, OmegaConf.to_container(OmegaConf.structured(schema)), "")
+
+
+def _settings(schema: type, defaults: Any, prefix: str) -> Iterator[tuple[str, str, str]]:
     helps = {one.name: one.metadata.get("help", "") for one in fields(schema)}
     for key, kind in get_type_hints(schema).items():
         if isinstance(kind, type) and is_dataclass(kind):
-            yield from _lines(kind, defaults[key], f"{prefix}{key}.")
+            yield from _settings(kind, defaults[key], f"{prefix}{key}.")
         else:
             default = yaml.safe_dump([defaults[key]], default_flow_style=True, width=10_000).strip()[1:-1]
-            yield f"  {f'{prefix}{key}={default}':<30} {helps[key]}".rstrip()
+            yield f"{prefix}{key}", default, helps[key]

@@ -1,4 +1,7 @@
-"""A folder of images with one subfolder for each class, perhaps under train, val and test."""
+"""A folder of images with one subfolder for each class, perhaps under train, val and test.
+
+A row's id is its path within the folder, so the folder may move.
+"""
 
 import unicodedata
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""A vote as graphs, a plan and a runner, which need neither Lightning nor logifold."""
+"""A vote as graphs, a plan and a runner, which need neither Lightning nor logifold.
+
+The folder holds ``network-*`` and ``head-*`` graphs, their shared ``weights-*`` under ONNX, the rule's
+``vote-*``, ``gate-*`` and ``update-*``, which always run on the CPU, any ``tokenizer-*.json``, and the plan.
+Graphs are traced on the CPU, so that a machine without the exporter's device can load them.
+"""
 
 import json
 import tempfile
@@ -139,7 +144,8 @@ def _contents(
     contents["committee.json"] = json.dumps(plan, indent=1).encode()
     with tempfile.TemporaryDirectory() as trial:
         write_files(Path(trial), contents)
-        _compare(Path(trial), rule, members)
+        # A GPU rounds otherwise than the CPU, on which the society answers here.
+        _compare(Path(trial), rule, members, "cpu" if graphs.format == "torch" else None)
     return contents, names
 
 
@@ -162,10 +168,10 @@ def check_format(format: str) -> None:
         raise LogifoldError("The format onnx needs more packages: pip install 'logifold[onnx]'.")
 
 
-def _compare(folder: Path, rule: Rule, members: MemberGraphs) -> None:
+def _compare(folder: Path, rule: Rule, members: MemberGraphs, device: str | None) -> None:
     """Load the export as its user will. Try the batch, one row of it, and fewer tokens."""
     try:
-        committee = Committee(folder)
+        committee = Committee(folder, device=device)
         sample = members.inputs.sample
         batches = [sample, {key: tensor[:1] for key, tensor in sample.items()}]
         if free := [wanted["key"] for wanted in committee.plan["inputs"] if wanted["shape"] == [None]]:

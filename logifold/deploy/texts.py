@@ -1,4 +1,7 @@
-"""A tokenizer as a file of an export, so that its runner takes strings."""
+"""A tokenizer as a file of an export, so that its runner takes strings.
+
+It pads and cuts as in the tokenizer's last call, or else to the longest text and at ``model_max_length``.
+"""
 
 from collections.abc import Mapping, Sequence
 from importlib import import_module

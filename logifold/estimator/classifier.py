@@ -1,4 +1,9 @@
-"""`LogifoldClassifier`, and the conventions of scikit-learn that it keeps."""
+"""`LogifoldClassifier`, and the conventions of scikit-learn that it keeps.
+
+A member's parameters are ``name__parameter``. A search over ``estimators`` passes unfitted copies, each of
+which stands for the fitted member of the same name and parameters: wrap any other in ``FrozenEstimator``. It
+passes ``check_estimator``, but for the check that a weight equals repeated rows, since copies count once.
+"""
 
 import warnings
 from collections.abc import Mapping

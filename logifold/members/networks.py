@@ -133,7 +133,7 @@ class Networks:
     def _has_room(self, shell: Shell, digests: Mapping[str, str]) -> bool:
         # First come, first kept: members run in a cycle, where evicting the oldest would miss every time.
         tensors = {digests.get(key): slot for key, slot in shell.slots.items() if key in digests} | self._kept
-        return sum(tensor.nbytes for tensor in tensors.values()) <= self.memory
+        return sum(tensor.numel() * tensor.itemsize for tensor in tensors.values()) <= self.memory
 
     def _share_memory(self, module: nn.Module, layers: Sequence[str], digests: Mapping[str, str]) -> None:
         places = {f"{path}.": module.get_submodule(str(place)) for place, path in enumerate(layers)}
@@ -142,7 +142,8 @@ class Networks:
                 if (digest := digests.get(plain_key(start + key))) is None:
                     continue
                 twin = self._kept.setdefault(digest, tensor)
-                is_alike = twin.dtype == tensor.dtype and twin.stride() == tensor.stride()
+                is_dense = tensor.layout is torch.strided
+                is_alike = is_dense and twin.dtype == tensor.dtype and twin.stride() == tensor.stride()
                 # A layer may have changed its weights as it was loaded, as by merging an adapter.
                 if twin is not tensor and is_alike and twin.equal(tensor):
                     tensor.data = twin.data

@@ -1,4 +1,7 @@
-"""The precision in which a member gave its stored outputs, and in which it is run again."""
+"""The precision in which a member gave its stored outputs, and in which it is run again.
+
+On another kind of hardware, and in an export, it runs in float32.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

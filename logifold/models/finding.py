@@ -1,4 +1,10 @@
-"""Finding how a module gives its scores, from what its own validation step does with one batch."""
+"""Finding how a module gives its scores, from what its own validation step does with one batch.
+
+The scores are what the step returns under ``logits``, or else the tensor with a column for each target that
+meets the labels in an argmax, a metric or a loss. The inputs are the parts of the batch that they came from.
+If ``forward`` or a submodule gives them straight from the batch, the member is that call. Otherwise it is the
+step, run as far as the scores with zeros for labels. Scores that depend on the labels are refused.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 # These change how a module trains, or go stale when its head is replaced, and never change its answers.
 _IGNORED = {"training", "momentum", "inplace", "num_classes", "process_group", "mirror"}
@@ -20,7 +21,7 @@ def structure(module: nn.Module) -> list[Any]:
             if not key.startswith("_") and key not in _IGNORED and _is_plain(value)
         }
         tensors = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
-        shapes = {key: tuple(tensor.shape) for key, tensor in tensors}
+        shapes = {key: None if is_lazy(tensor) else tuple(tensor.shape) for key, tensor in tensors}
         layers.append((name, kind.__module__, kind.__name__, attributes, shapes, "forward" in vars(layer)))
     return layers
 

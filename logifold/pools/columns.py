@@ -1,4 +1,9 @@
-"""Matching the names in a header to a chart's targets."""
+"""Matching the names in a header to a chart's targets.
+
+Case, punctuation and a shared prefix or suffix are ignored. A thick target is named by one of its classes, or
+by all (``dog+fox``). A header that names no class leaves the columns in the order of the targets. One that
+names only some, or ``0,1,2`` where the targets list those classes in another order, is ambiguous and refused.
+"""
 
 from collections.abc import Collection, Sequence
 from itertools import takewhile

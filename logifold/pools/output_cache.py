@@ -1,4 +1,8 @@
-"""Where a pool's outputs wait: in memory up to a budget, and on disk past it."""
+"""Where a pool's outputs wait: in memory up to a budget, and on disk past it.
+
+A ``.npy`` file is read in place, so a NaN deep in a large one is refused only when the vote reaches it. Any
+other is read whole once, and then kept in a temporary file.
+"""
 
 import os
 import tempfile

@@ -1,4 +1,9 @@
-"""Lining up the rows of a split's files, by position or by id."""
+"""Lining up the rows of a split's files, by position or by id.
+
+Files with ids must hold the same ids, each once. When those come in several orders, a file without ids is
+taken to follow the labels, with a warning. If it fits them better in another file's order, or the labels have
+no ids either, the pool is refused.
+"""
 
 import sys
 import warnings

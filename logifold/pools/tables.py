@@ -1,4 +1,10 @@
-"""A table, whatever it was read from, and the columns in it that identify the rows."""
+"""A table, whatever it was read from, and the columns in it that identify the rows.
+
+The id is the first that a table has of: the column that ``id`` names; one with a name such as ``id``,
+``filename`` or ``path``; one whose text or integers nearly all differ; and an unnamed index that does more
+than count. Columns of text, empty ones, and whole numbers under a name such as ``label`` or ``fold`` are no
+outputs. Any other column of a few whole numbers among logits is refused, since it may be the labels.
+"""
 
 import re
 from collections.abc import Collection, Sequence

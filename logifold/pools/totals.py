@@ -1,4 +1,7 @@
-"""The rows of totals or means that a spreadsheet's user puts under a table."""
+"""The rows of totals or means that a spreadsheet's user puts under a table.
+
+They are dropped if they add up, and refused if they have such a name and do not.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""A quick estimate of a society's accuracy, cheap enough to repeat as members join."""
+"""A quick estimate of a society's accuracy, cheap enough to repeat as members join.
+
+The vote is fitted and the best member chosen on some validation rows, and both are scored on others. A few
+charts are treated separately and the rest merged by their targets, so it can understate a society of many
+independent charts.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -33,8 +33,9 @@ def require_admissible(society: Membership, member: Member, answers: Answers) ->
     """Refuse answers that do not line up with the society's validation set, or that show nothing."""
     if len(answers.logits) != len(answers.labels):
         raise LogifoldError(
-            f"The model {member.name!r} has {len(answers.logits):,} rows of outputs for {len(answers.labels):,} "
-            "labels. It must answer every validation row, those of classes it does not know too."
+            f"The model {member.name!r} has {len(answers.logits):,} rows of outputs for "
+            f"{len(answers.labels):,} labels. It must answer every validation row, those of classes it does "
+            "not know too."
         )
     classes = society.classes
     targets = resolve_targets(classes, member.targets, member.name)

@@ -365,6 +365,7 @@ class Run:
                 return
             if options.has_extras:
                 with same_random_state(), self._skipping("its means, views and heads"):
+                    self._room().require_one_more()
                     self._add_extras(self._candidates(is_shared))
         finally:
             if is_shared:

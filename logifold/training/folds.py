@@ -1,4 +1,9 @@
-"""Cross-validation in place of a held-out set."""
+"""Cross-validation in place of a held-out set.
+
+After a class is renamed, merged or retired, the same data set, ``k`` and ``seed`` go on with the stored
+split. After rows have joined, give ``ConcatDataset([dataset, new_rows])``: no fold trains on those, and all
+answer them.
+"""
 
 from collections.abc import Iterable, Iterator
 from os import PathLike

@@ -52,7 +52,7 @@ class LogifoldModule(LightningModule):
         society: A society, or its folder.
         rule: ``glued``, ``refined``, or a `Rule` such as ``Glued(metric="macro_f1")``.
         accuracy: The accuracy wanted among the accepted answers. A Trainer's pass accepts none if its shift
-            endangers that. A direct call judges each row alone: give its votes to a `Monitor`.
+            endangers that. A direct call judges each row alone: see `Society.monitor`.
         committee: Who votes, if not all the active members.
         build: Per run, a module or a function that makes one, for networks that the society cannot rebuild.
         unpack: Gives a batch's ``(inputs, labels)``, if not those that the members were validated on.

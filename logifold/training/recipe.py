@@ -20,7 +20,7 @@ SCHEDULES = ("one_cycle", "steps", "constant")
 
 @dataclass
 class Recipe:
-    """The defaults suit most networks. `docs/data-and-networks.md` has the paper's recipe and faster ones."""
+    """The defaults suit most networks. The shipped configs have the paper's recipe and faster ones."""
 
     optimizer: str = setting(
         "adamw", "adamw, adam, sgd or muon. Muon trains the hidden weight matrices, and AdamW the rest."

@@ -1,4 +1,16 @@
-"""Two-sample tests of a vote against that on the validation rows, and whether a shift endangers a promise."""
+"""Two-sample tests of a vote against that on the validation rows, and whether a shift endangers a promise.
+
+An alarm alone withholds nothing. One of these must hold too:
+
+- Reweighted to the new mix of classes, the accepted validation rows fall more than a point short of the
+  promise.
+- A change that no mix explains is far beyond chance, or lies within one answer, where rows of an unknown
+  class show first. It must also be large enough to use up the accepted rows' lead over the promise, and a
+  point more. Rows that are only more confident are let through.
+
+A pass is judged on all its rows, on all ranks. A batch that is read before the pass has ended is judged on
+its rank's rows so far.
+"""
 
 import math
 import warnings

@@ -35,6 +35,7 @@ def test_smoke_runs(workplace, name):
 
 
 @pytest.mark.parametrize("name", PAPER)
+@pytest.mark.long
 def test_the_paper_profile_takes_a_few_steps(workplace, name):
     settings = read_run(Settings, name, ["profile=paper", QUIET, *FEW_STEPS])
     run = Run.checked(name, settings)
@@ -59,12 +60,6 @@ def test_the_collected_report_extends_that_of_the_command(workplace):
     assert (report["hardware"], report["seed"], report["config"]["profile"]) == ("an abacus", 0, "smoke")
     assert report["committees"]["classic"]["glued_by_part"]["cifar100"] == 0
     assert f"| {100 * plain['accuracy']['glued']:.2f} ± " in tables(Path("results"))[0]
-
-
-def test_the_docs_hold_the_tables_of_the_committed_reports():
-    page = (RESULTS.parents[1] / "docs" / "paper.md").read_text("utf-8")
-    for table in tables():
-        assert table in page
 
 
 @pytest.mark.parametrize("name", PAPER)

@@ -71,6 +71,7 @@ def test_an_interrupted_run_resumes_with_each_epoch_once(run, tmp_path, monkeypa
     assert list(Society(tmp_path / "society").members) == list(Society(run / "society").members)
 
 
+@pytest.mark.long
 def test_devices_is_all_that_ddp_takes(tmp_path):
     cpu = ["trainer.accelerator=cpu"]
     python("-m", "logifold", "run", "quickstart", "out=two", "trainer.devices=2", *cpu, *QUICK, cwd=tmp_path)

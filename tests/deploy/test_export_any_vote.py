@@ -84,7 +84,7 @@ def test_each_kind_gives_the_societys_answers(society, tmp_path, kind):
 def test_the_manuals_own_rules_are_exported(society, tmp_path, monkeypatch, name, accuracy, format):
     pytest.importorskip("onnxscript" if format == "onnx" else "torch")
     monkeypatch.chdir(tmp_path)
-    section = (ROOT / "docs/architecture.md").read_text("utf-8").partition("## Adding a rule")[2]
+    section = (ROOT / "docs/rules.md").read_text("utf-8").partition("## Adding a rule")[2]
     defined = {"__name__": "manual"}
     with mock.patch.dict(RULES):
         for block in re.findall(r"```python\n(.*?)```", section.partition("\n## ")[0], re.DOTALL):

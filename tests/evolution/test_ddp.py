@@ -1,11 +1,13 @@
 import json
 
+import pytest
 import torch
 
 from tests.evolution.helpers import rerun, stored, weights
 from tests.helpers import ROOT, python
 
 
+@pytest.mark.long
 def test_operations_and_evolve_run_on_two_ranks(society):
     python(ROOT / "tests/evolution/ddp_script.py", society.path, cwd=society.path.parent)
     first, second = (json.loads((society.path.parent / f"rank-{rank}.json").read_text()) for rank in (0, 1))

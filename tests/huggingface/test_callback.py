@@ -42,7 +42,8 @@ def test_as_printed_it_harvests_each_epoch_and_changes_no_training(tmp_path, cap
     assert "Harvest 'first': accuracy on" in capsys.readouterr().out
     society = require_all_run_again(tmp_path / "society")
     assert society.classes == CLASSES
-    assert list(society.members) == EPOCHS
+    assert list(society.members)[:3] == EPOCHS
+    assert {"first/mean-1", "first/head-means"} < society.members.keys()
     assert not any(str(tmp_path) in file.read_text() for file in society.path.rglob("*.json"))
     (alone := fitter(tmp_path)).train()
     require_stored(society, EPOCHS[-1], alone.model)
@@ -66,7 +67,7 @@ def test_it_follows_eval_steps_and_keeps_the_last_weights_beside_the_best(tmp_pa
         )
     ).train()
     society = require_all_run_again(harvest.society.path)
-    assert list(society.members) == ["first/epoch-001-step-5", "first/epoch-002-step-10", EPOCHS[-1]]
+    assert list(society.members)[:3] == ["first/epoch-001-step-5", "first/epoch-002-step-10", EPOCHS[-1]]
     require_stored(society, "first/epoch-001-step-5", fit.model)
     last = bert().from_pretrained(tmp_path / "trainer" / "checkpoint-12")
     require_stored(society, EPOCHS[-1], last)
@@ -160,7 +161,7 @@ def test_lora_runs_again_and_its_frozen_layers_are_stored_once(tmp_path, loop):
         model = Tuned(model)
         trainer(Harvest(path, "first", classes=CLASSES)).fit(model, batches(texts(32, 0)), batches(VAL))
         society = require_all_run_again(path, {"first": model})
-    first, *_, last = (member.weights for member in society.members.values())
+    first, *_, last = (member.weights for member in society.members.values() if member.role != "head")
     trained = {key for key, weight in model.named_parameters() if weight.requires_grad}
     # The store shares no tiny tensor.
     frozen = [

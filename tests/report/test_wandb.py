@@ -57,7 +57,7 @@ def downloadable(record, folder):
     return SimpleNamespace(name=record.name, type=record.type, download=download)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_an_offline_run_holds_the_right_values(tmp_path, ranks):
     if ranks == 1:
         wandb_script.main(tmp_path, ranks)
@@ -117,13 +117,13 @@ def test_a_commands_runs_share_a_group_and_use_the_documented_keys(tmp_path):
     assert [artifact.type for artifact in run.artifacts].count("society") == 1
 
     keys = {key.split(".")[0] for each in runs.values() for row in each.history for key in row}
-    manual = (ROOT / "docs" / "wandb.md").read_text()
+    manual = (ROOT / "docs" / "reports.md").read_text()
     names = {
         re.sub(r"^test/(tables/|charts/|accuracy_)|_table$", "", key)
         for key in keys
         if re.match("test/|society/", key)
     }
-    assert [name for name in names if f"`{name}`" not in manual] == []
+    assert [name for name in names if not re.search(f"[`/]{name}`", manual)] == []
     pytest.importorskip("wandb_workspaces", reason="the workspace extra is not installed")
     layout = make_workspace("someone")._to_model().spec.model_dump_json()
     wanted = set(re.findall(r'"((?:test|society|val)/[\w/]+)"', layout))

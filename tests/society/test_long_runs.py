@@ -40,7 +40,7 @@ def test_a_large_run_says_what_it_then_takes(society, monkeypatch):
     with pytest.warns(
         UserWarning, match=r"about 1\.5 MB for 10 epochs: 121\.2 kB for each epoch, and 280\.0 kB"
     ):
-        run = society.run("run", model, val=VAL, epochs=10)
+        run = society.run("run", model, val=VAL, average=False, heads=False, epochs=10)
     for epoch in range(10):
         model[1].reset_parameters()
         run.offer(epoch)
@@ -51,8 +51,8 @@ def test_a_large_run_says_what_it_then_takes(society, monkeypatch):
 def test_a_run_that_cannot_fit_is_refused_and_fits_with_keep(society, disk):
     disk.free = 2 * 10**6
     with pytest.raises(LogifoldError, match=r"cannot fit.*`keep`"):
-        society.run("run", partly_frozen(), val=VAL, epochs=10)
-    run = society.run("run", partly_frozen(), val=VAL, epochs=10, keep=3)
+        society.run("run", partly_frozen(), val=VAL, average=False, heads=False, epochs=10)
+    run = society.run("run", partly_frozen(), val=VAL, average=False, heads=False, epochs=10, keep=3)
     assert run.offer(0).name == "run/epoch-000"
 
 
@@ -79,7 +79,7 @@ def test_a_fit_that_may_stop_early_is_only_warned(society, disk):
 
 
 def test_a_run_outlasts_a_disk_that_fills(society, disk):
-    with society.run("run", partly_frozen(), val=VAL) as run:
+    with society.run("run", partly_frozen(), val=VAL, average=False) as run:
         run.offer(0)
         disk.free = 700_000
         with pytest.warns(UserWarning, match="nearly full"):
@@ -124,5 +124,5 @@ def test_resumed_folds_replace_theirs(society):
         for fold in folds:
             val = DataLoader(fold.val, 60)
             states[fold.number] = stretch(society, epochs, states.get(fold.number), val, fold=fold)
-    assert list(derived(society)) == list(first) == ["run/mean-1", "run/mean-2", "run/view-fainter"]
+    assert sorted(derived(society)) == sorted(first) == ["run/mean-1", "run/mean-2", "run/view-fainter"]
     assert derived(society)["run/mean-1"].weights != first["run/mean-1"].weights

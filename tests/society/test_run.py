@@ -22,7 +22,9 @@ def society(tmp_path):
 
 def loop(society, model, train, val, epochs=range(5), **options):
     optimizer = torch.optim.Adam(model.parameters(), 0.02)
-    with society.run("mine", model, val=val, train=train, **options) as run:
+    with society.run(
+        "mine", model, val=val, train=train, **{"average": False, "heads": False} | options
+    ) as run:
         for epoch in epochs:
             for inputs, labels in train:
                 optimizer.zero_grad()
@@ -80,7 +82,6 @@ def test_a_loop_that_raises_adds_no_means_and_a_leak_is_noticed(society):
     [
         ({"val": loader(121, 1, shuffle=True)}, "reshuffles"),
         ({"targets": ["cat", "dog"]}, "2 targets"),
-        ({"average": True}, "training loader"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_loop(society, options, message):

@@ -246,7 +246,7 @@ def test_pruned_epochs_and_their_means_run_in_a_plain_module(tmp_path, package):
     society, _ = fit(
         tmp_path, shapes.Pair, package, [callbacks.ModelPruning("l1_unstructured", amount=0.2)], average=True
     )
-    assert len(society) == 5
+    assert len(society) == 6
     assert society.check(batches(shapes.Pair, 90, 1), {"run": of(package, shapes.Pair)}) == []
     assert (society.state_dict("run/epoch-002")["net.0.weight"] == 0).float().mean() > 0.25
 
@@ -263,7 +263,7 @@ def test_an_extra_that_fails_at_the_end_is_skipped_and_named(tmp_path):
     tire = lightning.pytorch.callbacks.LambdaCallback(on_train_epoch_end=lambda *_: calls.append(1))
     with pytest.warns(UserWarning, match="skips the views.*worn out"):
         society, _ = fit(tmp_path, shapes.Pair, callbacks=[tire], average=True, views={"tiring": tiring})
-    assert [member.role for member in society.members.values()] == ["epoch"] * 3 + ["mean"] * 2
+    assert [member.role for member in society.members.values()] == ["epoch"] * 3 + ["mean"] * 2 + ["head"]
 
 
 def test_heads_on_one_body_cost_one_pass_of_it(tmp_path):

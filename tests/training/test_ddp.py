@@ -37,6 +37,7 @@ def check_against_one_process(folder, ranks):
     return society
 
 
+@pytest.mark.long
 def test_two_ranks_twice_in_a_row(tmp_path):
     python(SCRIPT, tmp_path, 2, cwd=tmp_path)
     first = check_against_one_process(tmp_path, 2).members

@@ -147,6 +147,7 @@ def test_a_fold_that_trains_on_its_own_rows_promises_nothing(tmp_path):
         assert not folds.society.fit(accuracy=0.4).promise.certified
 
 
+@pytest.mark.long
 def test_two_ranks(tmp_path):
     python(ROOT / "tests/training/folds_script.py", tmp_path)
     society = Society(tmp_path / "society")

@@ -1,4 +1,4 @@
-"""The refined vote of docs/rules.md, one input at a time: slow, plain, and independent of the product.
+"""The refined vote of docs/paper.md, one input at a time: slow, plain, and independent of the product.
 
 Targets are lists of class positions. Input is assumed valid; refusing bad input is the product's job.
 """

@@ -92,7 +92,7 @@ def test_a_run_keeps_its_lowest_losses_and_says_its_gain_truly(tmp_path):
     def run(name, keep):
         torch.manual_seed(0)
         society = Society(tmp_path / name, CLASSES)
-        options = {"keep": keep, "metric": "log_loss", "average": False}
+        options = {"keep": keep, "metric": "log_loss", "average": False, "heads": False}
         loop(society, network(), loader(128, 0), loader(121, 1), **options)
         return society
 

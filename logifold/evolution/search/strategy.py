@@ -1,4 +1,15 @@
-"""Choosing the next generation's operation, and sizing it to the budget."""
+"""Choosing the next generation's operation, and sizing it to the budget.
+
+The first move that suits the society and that the budget pays for is taken:
+
+- complete, if no chart knows every class: a copy of each run's best gets an output for every class;
+- train, if the best chart makes more than half as many errors on its training rows as on validation;
+- clean, in its place, if the vote disagrees with many labels where it is surest;
+- branch, otherwise: a copy goes through the whole schedule again, and spare time goes into width;
+- view, for images, and specialize with what is left.
+
+Migration, marriage, clones and students did not pay in `experiments.evolve.moves`, and are not used.
+"""
 
 import math
 from dataclasses import KW_ONLY, dataclass, field

@@ -1,4 +1,7 @@
-"""Harvesting a folder of Lightning checkpoints after the fact."""
+"""Harvesting a folder of Lightning checkpoints after the fact.
+
+Files with equal weights join once, and every file is validated before the first joins.
+"""
 
 from collections import Counter
 from collections.abc import Callable

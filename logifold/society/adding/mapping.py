@@ -1,4 +1,8 @@
-"""Merging a model's finer labels into targets, and leaving its other labels out."""
+"""Merging a model's finer labels into targets, and leaving its other labels out.
+
+An output is given as a position, a range such as ``"151-268"`` with both ends, or the model's own label.
+Where all of those are numbers, a number is a label and never a position.
+"""
 
 import re
 from collections import Counter, defaultdict

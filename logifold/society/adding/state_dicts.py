@@ -1,4 +1,9 @@
-"""Reading other people's weights without unpickling them, and loading them strictly."""
+"""Reading other people's weights without unpickling them, and loading them strictly.
+
+Keys may differ by the prefixes of DDP and ``torch.compile``, and by one that all share. Tied weights may be
+saved once, and batch norm's count may be absent. Of several state dicts, only one under ``state_dict`` is
+taken.
+"""
 
 import pickle
 import warnings

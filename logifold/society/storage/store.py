@@ -1,4 +1,9 @@
-"""The society's folder. docs/format.md describes it."""
+"""The society's folder. docs/files.md describes it.
+
+The files of a change are written in full under temporary names and then renamed, a record after its tensors.
+A reader maps the packs that it needs, so a writer may remove them meanwhile, unless it is on another machine.
+A change of rows or classes first writes all that the new state needs, and then switches the header.
+"""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The report's views in W&B, as its own tables and charts. docs/wandb.md lists the keys."""
+"""The report's views in W&B, as its own tables and charts. docs/reports.md lists the keys."""
 
 import io
 import warnings

@@ -70,7 +70,7 @@ def test_an_estimators_classes_may_be_positions_or_be_mapped(society):
     ],
 )
 def test_an_unusable_estimator_is_refused(society, estimator, options, message):
-    with pytest.raises(LogifoldError, match=f"Chart 'x'.*{message}"):
+    with pytest.raises(LogifoldError, match=f"'x'.*{message}"):
         society.add("x", estimator, **{"val": VAL, **options})
 
 

@@ -14,9 +14,9 @@ def example(name):
 
 def test_an_existing_project_and_its_old_checkpoints():
     made = example("existing_project")
-    assert [(member.run, member.epoch) for member in made["society"].members.values()] == [
-        (run, epoch) for run in ("new", "old") for epoch in range(3)
-    ]
+    assert [
+        (member.run, member.epoch) for member in made["society"].members.values() if not member.is_derived
+    ] == [(run, epoch) for run in ("new", "old") for epoch in range(3)]
     assert made["scores"]["test/accuracy"] > 0.9
 
 

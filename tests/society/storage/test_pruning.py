@@ -50,7 +50,7 @@ BUILD = {"run": Net}
 
 def train(society, noises, name="run", val=VAL, **options):
     model = Net()
-    with society.run(name, model, val=val, **options) as run:
+    with society.run(name, model, val=val, average=False, **options) as run:
         for epoch, noise in enumerate(noises):
             model.learn(noise)
             run.offer(epoch)

@@ -26,7 +26,8 @@ def try_strategy(folder, strategy, first):
     trainer(**options).test(module, batches(kind, 33, 2), verbose=False)
     predicted = module.gather(trainer(**options).predict(module, batches(kind, 33, 2)))
     if first:
-        assert len(society) == 2
+        assert sum(member.role == "epoch" for member in society.members.values()) == 2
+        assert len(society) > 2
         assert largest_gap(society, kind, kind) < (0.02 if "bf16" in CASES[strategy][1] else 1e-5)
         alone = LogifoldModule(society, build={"run": kind})(
             next(iter(batches(kind, 33, 2, batch_size=33)))[0]

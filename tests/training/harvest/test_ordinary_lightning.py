@@ -35,7 +35,7 @@ INPUTS = blobs(41, 1).tensors[0]
 )
 def test_the_weights_that_a_fit_ends_with_join(tmp_path, options, names):
     society, module = harvest(tmp_path, Plain, **options)
-    assert list(society.members) == [f"run/{name}" for name in names]
+    assert [name for name in society.members if "epoch" in name] == [f"run/{name}" for name in names]
     torch.testing.assert_close(society.evidence().logits[f"run/{names[-1]}"], module.eval()(INPUTS).detach())
 
 

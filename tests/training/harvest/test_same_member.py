@@ -109,7 +109,7 @@ def test_a_charts_own_hooks_and_a_build_without_them(tmp_path, normalised):
     assert largest_gap(society, Normalising, chart) < 1e-5
     bare = Plain()
     bare.register_buffer("centre", torch.tensor(0.0))
-    (fault,) = normalised[0].check(batches(Normalising, 41, 1), {"run": bare})
+    fault, *_ = normalised[0].check(batches(Normalising, 41, 1), {"run": bare})
     assert "'on_after_batch_transfer', which that module lacks" in fault
 
 
@@ -179,7 +179,7 @@ def test_the_check_command_runs_the_members(normalised, tmp_path, monkeypatch, c
     assert main(command) == 0
     assert "No member was run" in capsys.readouterr().out
     assert main([*command, "val=mine_checked:right", "build.run=mine_checked:Normalising"]) == 0
-    assert "2 were run, and gave the outputs" in capsys.readouterr().out
+    assert "5 were run, and gave the outputs" in capsys.readouterr().out
     assert main([*command, "val=mine_checked:other", "build.run=mine_checked:Normalising"]) == 2
     assert "not the rows and transforms" in " ".join(capsys.readouterr().err.split())
 
