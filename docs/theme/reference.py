@@ -58,7 +58,8 @@ BRIEF = ("The theory", "Growing")
 MEMBERS = {
     "Society": "classes members active committees metric waiting add run vote reasons fit evidence "
     "state_dict best_network likely_wrong_labels monitor save_committee set_active remove prune extend "
-    "learn_classes revalidate correct_labels restore_validation change_classes check",
+    "learn_classes revalidate correct_labels restore_validation change_classes check validation select "
+    "weights is_whole revision snapshot files read_note edit_note record_event",
     "Run": "step offer collect finish state_dict",
     "Rule": "learn forward fit vote reasons summary signature restore exported",
     "CertifiedRule": "certify decide",

@@ -53,7 +53,7 @@ def measure(society: Society, data: ImageData, logits: Callable[[str], Tensor]) 
     budget = BUDGET * total_cost(measure_costs(Voters(networks, {best.name: best}), sample), ROWS)
     chosen = compress(society, sample, budget=budget, batch=ROWS).chosen
     module, ratios = LogifoldModule(society, committee="fast"), []
-    module._refresh()
+    module._refresh(society.revision)
     for rows in (data.test.images / 255).split(ROWS)[: ROUNDS + 1]:
         stamps, batches = [time.process_time()], list(rows.split(BATCH))
         module._chunk(batches, keep=True).vote(module._placed_rule())

@@ -107,7 +107,7 @@ def _methods(society: Society, best: str, sample: Tensor, settings: argparse.Nam
         return class_probabilities(evidence.atlas, name, logits).argmax(1)
 
     def lazily(module: LogifoldModule, images: Tensor) -> Tensor:
-        module._refresh()
+        module._refresh(society.revision)
         return module._chunk(list(images.split(BATCH)), keep=True).vote(module._placed_rule()).prediction
 
     methods: dict[str, Method] = {

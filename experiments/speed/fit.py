@@ -80,7 +80,8 @@ def noisy_patterns(n_rows: int, shape: tuple[int, ...]) -> DataLoader[Any]:
 
 
 def fit(model: Model, callbacks: list[Any], train: Any, val: Any, epochs: int, **options: Any) -> None:
-    logging.getLogger("lightning.pytorch.utilities").setLevel(logging.ERROR)
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     trainer = L.Trainer(
         accelerator="cpu",
         max_epochs=epochs,

@@ -13,7 +13,7 @@ from torch.func import functional_call, stack_module_state
 from torch.utils.data import DataLoader, TensorDataset
 
 from experiments.speed.timing import Record, in_turns, ratio, spread
-from logifold import LogifoldModule, Society
+from logifold import Glued, LogifoldModule, Society
 
 CLASSES = 10
 CALLS = 50
@@ -50,7 +50,7 @@ def voters(widths: tuple[int, ...], folder: str) -> tuple[LogifoldModule, list[n
         net[-1].weight.copy_(means - means.mean(0))
         net[-1].bias.copy_(-net[-1].weight @ net[:-1](images[:50]).mean(0))
         society.add(f"net{number}", net, val=DataLoader(TensorDataset(images, labels), 100))
-    if len(society.fit().voters) < 3:  # type: ignore[attr-defined]
+    if len(Glued().fit(society.evidence()).voters) < 3:
         raise RuntimeError("Not all three networks vote, so the times would not be comparable.")
     return LogifoldModule(society, build=dict(zip(society.members, networks, strict=True))), networks
 
@@ -67,7 +67,7 @@ def _request(widths: tuple[int, ...], rounds: int) -> Record:
         module, networks = voters(widths, folder)
         stacked = stack_module_state(networks)
         batched = torch.vmap(lambda state: functional_call(networks[0], state, image))
-        calls = {
+        calls: dict[str, Callable[[], Any]] = {
             "by_hand": lambda: torch.stack([net(image).softmax(1) for net in networks]).mean(0).argmax(1),
             "vmap": lambda: batched(stacked).softmax(2).mean(0).argmax(1),
             "vote": partial(module, image),

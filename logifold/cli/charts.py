@@ -112,9 +112,9 @@ def train_chart(
     if settings.compile:
         chart.net.compile()
 
-    harvest = Harvest(
-        society, plan.name, keep=plan.keep, fold=fold, **{"average": False, "heads": False} | plan.options
-    )
+    # A config makes the members that it names, as the paper's experiments need.
+    options: dict[str, Any] = {"average": False, "heads": False} | plan.options
+    harvest = Harvest(society, plan.name, keep=plan.keep, fold=fold, **options)
     harvest.planned_run_id = run_id
     harvest.options.recipe = asdict(plan.recipe)
     harvest.options.lineage = Lineage("harvest", settings={"rows": len(rows), "seed": settings.seed})

@@ -197,7 +197,7 @@ def find_cascade(
     seed: int = 0,
     is_sparing: bool = False,
 ) -> tuple[Compression, list[Stage]]:
-    """`compress`, with nothing saved. If it ``is_sparing``, the labels must bear out each further member."""
+    """`compress`, with nothing saved. If it ``is_sparing``, the labels must bear out each further pass."""
     if (rule := make_rule(rule, society.metric)).compressed(()) is None:
         raise LogifoldError(
             "A cascade imitates the glued vote, and no other. Leave `rule` out, or pass a Glued."
@@ -243,8 +243,12 @@ def find_cascade(
             if point and goal.metric is None and goal.keeps_operating_point
             else goal
         )
-        chosen = _fewest_members(
-            options, chosen, lambda option: read(_probabilities(option, sample)), judged_by, sample
+        chosen = _fewest_passes(
+            options[: options.index(chosen) + 1],
+            measured,
+            lambda option: read(_probabilities(option, sample)),
+            judged_by,
+            sample,
         )
 
     def describe(option: Option) -> Choice:
@@ -374,20 +378,24 @@ def _choose(options: list[Option], loss: float, budget: float | None) -> Option:
     return next((option for option in options if option.loss <= loss), options[-1])
 
 
-def _fewest_members(
-    options: list[Option], chosen: Option, answers: Callable[[Option], Tensor], goal: Goal, sample: Evidence
+def _fewest_passes(
+    options: list[Option],
+    costs: Mapping[str, Cost],
+    answers: Callable[[Option], Tensor],
+    goal: Goal,
+    sample: Evidence,
 ) -> Option:
-    """The shortest cheaper cascade over which the chosen one gains only noise, or else that one itself."""
-    best_of_size = {len(option.order): option for option in options[: options.index(chosen)]}
-    own = answers(chosen)
-    for size in sorted(size for size in best_of_size if size < len(chosen.order)):
-        shorter = best_of_size[size]
-        least_gain = paired_metric_interval(goal, sample.labels, own, answers(shorter), sample.atlas.classes)[
+    """The cascade of fewest passes over which the last one gains only noise. Heads add no pass."""
+    by_passes = {len({costs[name].body or name for name in option.order}): option for option in options}
+    last = answers(options[-1])
+
+    def is_enough(option: Option) -> bool:
+        least_gain = paired_metric_interval(goal, sample.labels, last, answers(option), sample.atlas.classes)[
             1
         ]
-        if least_gain <= 0:
-            return shorter
-    return chosen
+        return least_gain <= 0
+
+    return next((option for _, option in sorted(by_passes.items()) if is_enough(option)), options[-1])
 
 
 def _thin(options: list[Option], chosen: Option) -> list[Option]:

@@ -62,7 +62,7 @@ def add_heads(
     """
     society = candidates.society
     stored = parent.body.weights
-    changed = start or {}
+    changed = dict(start or {})
     weights = society.read_tensors({key: stored[key] for key in stored.keys() - changed.keys()}) | changed
     candidates.put(parent, [weights])
     trial = partial(candidates.run, parent, few_rows(parent.body, candidates.val.first_inputs()))

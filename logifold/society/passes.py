@@ -141,7 +141,7 @@ class Passes:
         The network stays in evaluation mode, so dropout is off and a synchronized layer waits for no rank.
         """
         shares = self._on_all("_moments", member, starts)
-        found = {}
+        found: dict[str, Tensor] = {}
         for start in starts:
             if moments := [each for share in shares for each in share[start]]:
                 sizes, means, variances = torch.stack(moments, dim=1).double()

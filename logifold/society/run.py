@@ -100,6 +100,8 @@ class Run:
         self._writer = Writer()
         self._step: int = state.get("step", 0)
         self._last_step: int | None = None
+        #: Whether the means, views and heads have been added since the last epoch.
+        self._is_finished: bool = state.get("is_finished", False)
         self._offered = ""
         self._read(val)
         self._try_out()
@@ -145,7 +147,12 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint must hold for the run to go on. Give it back as ``state``."""
-        state = {"run_id": self.run_id, "seconds": self._seconds, "step": self._step}
+        state = {
+            "run_id": self.run_id,
+            "seconds": self._seconds,
+            "step": self._step,
+            "is_finished": self._is_finished,
+        }
         return state | self._extras.state_dict()
 
     def read_again(self, val: Feed) -> None:
@@ -279,6 +286,7 @@ class Run:
         self.collect()
         self._offered = repr(f"{self._series.label}/{tag}")
         self._last_step = epoch if step is None else step
+        self._is_finished = False
         with self._skipping(self._offered):
             if labels is not None and not self._labelling.reader(as_column(labels)).equal(self._labels):
                 raise LogifoldError("the validation loader no longer gives the rows that it gave at first.")
@@ -363,10 +371,12 @@ class Run:
             self.collect()
             if options.fold is not None and folds.has_finished(self.society, self.run_id, step):
                 return
-            if options.has_extras:
+            # Without the running mean, which is let go, the same epochs would give other members.
+            if options.has_extras and not self._is_finished:
                 with same_random_state(), self._skipping("its means, views and heads"):
                     self._room().require_one_more()
                     self._add_extras(self._candidates(is_shared))
+                    self._is_finished = True
         finally:
             if is_shared:
                 dismiss()

@@ -8,8 +8,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from logifold import LogifoldError, LogifoldModule, Society
 from logifold.deploy import export
-from logifold.deploy.compression import Aim, find_cascade
+from logifold.deploy.compression import Aim, _fewest_passes, find_cascade
 from logifold.deploy.runner import Committee
+from logifold.voting.cascade.stage import Stage
+from logifold.voting.cascade.trials import Cost, Option
+from logifold.voting.goal import Goal
 from tests.deploy.helpers import CLASSES, THIN, images, pool, reader, society_of
 
 INPUTS = images(64, 1)[0]
@@ -85,3 +88,16 @@ def test_each_tensor_is_stored_once(tmp_path, format):
     assert one < sum(path.stat().st_size for path in folder.iterdir()) < 1.3 * one
     vote = LogifoldModule(society, committee="exported", build=build)(INPUTS)
     assert np.allclose(Committee(folder)(INPUTS)["probabilities"], vote.probabilities, atol=1e-4)
+
+
+@pytest.mark.parametrize(("body", "shipped"), [("shared", ("net", "head")), (None, ("net",))])
+def test_a_gain_within_noise_is_shipped_only_if_it_costs_no_pass(body, shipped):
+    sample = pool({"net": (THIN, 2.0)}, 100, 0)
+    stages = [Stage(name, 0.0, ()) for name in ("net", "head")]
+    options = [Option(tuple(stages[:size]), (1.0,) * size, size, 0.1 / size) for size in (1, 2)]
+    costs = {"net": Cost(1.0, body=body), "head": Cost(1.0, body=body)}
+
+    def answers(option):
+        return sample.labels.where(torch.arange(100) >= 3 - len(option.order), (sample.labels + 1) % 6)
+
+    assert _fewest_passes(options, costs, answers, Goal(), sample).order == shipped

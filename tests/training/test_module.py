@@ -152,7 +152,8 @@ def test_resident_voters_share_their_frozen_layers(tmp_path):
     trainer(only_epochs(tmp_path, "run")).fit(module, loader(64, 0), loader(121, 1))
     society = Society(tmp_path)
     networks = Runner(society, {"run": network}).networks
-    first, second, third = (networks.load(member.body, keep=True) for member in society.members.values())
+    with torch.inference_mode():
+        first, second, third = (networks.load(member.body, keep=True) for member in society.members.values())
     assert first[0].weight.data_ptr() == second[0].weight.data_ptr() == third[0].weight.data_ptr()
     assert first[3].weight.equal(society.state_dict("run/epoch-000")["3.weight"])
     assert not first[3].weight.equal(second[3].weight)

@@ -210,3 +210,14 @@ def test_the_defaults_ask_nothing_of_a_run_that_cannot_have_heads(tmp_path, recw
     roles = {member.role for member in harvest.society.members.values()}
     assert roles == ({"epoch"} if change == "no weights" else {"epoch", "mean"})
     assert [str(each.message) for each in recwarn if "Harvest" in str(each.message)] == []
+
+
+def test_a_fit_that_resumes_from_after_its_end_adds_nothing(tmp_path):
+    def fitter():
+        return trainer(Harvest(tmp_path / "society", "run", classes=range(3)))
+
+    (first := fitter()).fit(Small(), *loaders())
+    first.save_checkpoint(tmp_path / "end.ckpt")
+    before = Society(tmp_path / "society").members
+    fitter().fit(Small(), *loaders(), ckpt_path=tmp_path / "end.ckpt")
+    assert Society(tmp_path / "society").members == before
