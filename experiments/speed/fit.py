@@ -47,7 +47,7 @@ class Model(L.LightningModule):
 
 class Block(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        return inputs + 0.1 * super().forward(inputs).tanh()
+        return inputs + 0.01 * super().forward(inputs).tanh()
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -111,6 +111,9 @@ def _one_fit(size: int, options: dict[str, Any] | None) -> tuple[float, float, f
         start = time.process_time()
         fit(model, harvest, noisy_patterns(96, (1, 8, 8)), noisy_patterns(64, (1, 8, 8)), 4)
         gc.collect()
+        roles = [member.role for each in harvest for member in each.society.members.values()]
+        if harvest and (roles.count("epoch"), roles.count("mean")) != (4, 2):
+            raise RuntimeError(f"Some members did not join, so the figures would be too low: {roles}")
         return megabytes("VmHWM"), megabytes("VmRSS"), time.process_time() - start
 
 

@@ -1,5 +1,7 @@
 """A network's weights and its mode, and one module in which several sets of weights take turns."""
 
+import ctypes
+import platform
 import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -103,6 +105,12 @@ def same_random_state() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def return_memory() -> None:
+    """Give what has been freed back to the system. glibc keeps tensors of a few megabytes for reuse."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def as_weights(state: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ from logifold.models.batches import count_inputs
 from logifold.models.copying import bare_network
 from logifold.models.finding import Finder, Found
 from logifold.models.layout import Unpack
-from logifold.models.state import device_of, same_random_state, weights_of
+from logifold.models.state import device_of, return_memory, same_random_state, weights_of
 from logifold.models.views import plan_views
 from logifold.society import folds
 from logifold.society.admitting import Answers
@@ -398,6 +398,7 @@ class Run:
                 self._extras.add(candidates, epochs, self._skipping)
         finally:
             candidates.runner.networks.release()
+            return_memory()
 
 
 def assist(society: Membership, options: RunOptions, model: nn.Module, val: Feed, train: Any) -> None:
