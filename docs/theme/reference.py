@@ -178,10 +178,10 @@ def commands() -> str:
 def notebook() -> str:
     """The tutorial, with a cell for each block of Python."""
     page = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
-    page = re.sub(r"\]\((?!https:)", "](../docs/", page)
     cells: list[dict[str, Any]] = []
     for number, part in enumerate(re.split(r"```python\n(.*?)```", page, flags=re.DOTALL)):
         kind = {"cell_type": "code", "execution_count": None, "outputs": []} if number % 2 else {}
+        part = part if kind else re.sub(r"\]\((?!https:)", "](../docs/", part)
         source = part.strip().splitlines(keepends=True)
         cell = {"cell_type": "markdown", **kind, "id": f"cell-{number}", "metadata": {}, "source": source}
         cells += [cell] * bool(source)
