@@ -86,7 +86,9 @@ def measure_gain(society: Society, run_id: str | None, metric: Metric | None = N
     """
     classes = society.classes
     members = {name: member for name, member in society.members.items() if member.run_id == run_id}
-    if not members or any(len(member.targets) < len(classes) for member in members.values()):
+    # A head leaves out the classes that have too few training rows.
+    networks = [member for member in members.values() if member.role != "head"]
+    if not networks or any(len(member.targets) < len(classes) for member in networks):
         return None
     evidence = society.evidence(list(members)).sound().distinct()
     choosing = evidence.for_choosing().at_most(MOST_ROWS)

@@ -48,7 +48,7 @@ def estimate_accuracy(reference: Reference, vote: Vote, shift: Shift) -> Estimat
     decision = Decision(mix_of(before))
     accuracy = float((known.prediction == reference.labels).double().mean())
     # A rule need not be calibrated, so only the change in its probabilities is believed.
-    offset = accuracy - _expected(before, known)
+    offset = accuracy - _expected(before, known) - rule.optimism()
     hopeful = estimate = _expected(probabilities, vote) + offset
     if shift.kind == "mix":
         hopeful = estimate = _expected(decision.adapted(probabilities).shifted(probabilities), vote) + offset

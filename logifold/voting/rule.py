@@ -110,6 +110,10 @@ class Rule(nn.Module, ABC):
         """Plain data about the fit, which joins the top level of ``report.json``."""
         return {}
 
+    def optimism(self) -> float:
+        """By how much its accuracy less its confidence is higher on the validation rows than on new ones."""
+        return 0.0
+
     def signature(self) -> Any:
         """Plain data that tells this rule's settings and algorithm from any other's.
 

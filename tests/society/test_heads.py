@@ -124,11 +124,13 @@ def test_no_head_holds_a_row_unless_neighbours_are_asked_for(tmp_path, ridge):
     assert 360 in lengths(society) and society.check(VAL, BUILD) == []
 
 
-def test_a_class_with_two_training_rows_is_left_out_of_the_heads(tmp_path):
+def test_a_class_with_two_training_rows_is_left_out_of_the_heads(tmp_path, caplog):
+    caplog.set_level("INFO", "lightning.pytorch.logifold")
     train = batched(ConcatDataset([rows(200, 0, CLASSES[:5]), rows(2, 3, [5])]))
     assert harvest(tmp_path, loaders=(train, VAL)).members["run/head-means"].targets == [
         [n] for n in range(5)
     ]
+    assert "and its heads), whole vote" in caplog.text
 
 
 def test_partial_and_coarse_targets_and_folds(tmp_path):

@@ -3,11 +3,13 @@ import pickle
 import pytest
 import torch
 
-from logifold import Glued, Refined
+from logifold import Evidence, Glued, Refined
 from logifold.report.evaluation import Evaluation
 from logifold.report.methods import Methods
+from logifold.voting.evidence import mark_calibration
 from logifold.voting.monitor import Monitor
 from logifold.voting.shift import Reference
+from logifold.voting.targets import Atlas
 from tests.voting.mixes import EVEN, SKEWED, evidence, outputs
 
 KNOWN = evidence(2000, EVEN)
@@ -43,6 +45,20 @@ def test_another_mix_is_told_from_other_inputs_and_its_accuracy_is_estimated():
     assert done.shift.kind == "mix" and "prior=adapt" in done.alarms()[0] and done.estimate.trusted
     assert done.estimate.low < (done.vote.prediction == labels).float().mean() < done.estimate.high
     assert evaluation(new, Glued(prior="adapt")).alarms() == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_estimate_is_not_flattered_by_the_rows_that_the_vote_was_fitted_on(seed):
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.arange(6600) % 60
+    # Each class is mistaken for some others, which gives the correction much to learn.
+    patterns = 2.5 * torch.eye(60) + 0.4 * torch.randn(60, 60, generator=generator)
+    logits = patterns[labels] + torch.randn(6600, 60, generator=generator)
+    atlas = Atlas(tuple(range(60)), {"net": tuple((label,) for label in range(60))})
+    known = Evidence(atlas, {"net": logits[:600]}, labels[:600], mark_calibration(600))
+    done = Evaluation.of(Methods(known, Glued().fit(known)), {"net": logits[600:]}, None)
+    accuracy = float((done.vote.prediction == labels[600:]).float().mean())
+    assert done.estimate.accuracy == pytest.approx(accuracy, abs=0.05)
 
 
 def test_confident_nonsense_is_not_believed():

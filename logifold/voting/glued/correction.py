@@ -1,5 +1,7 @@
 """The second stage of the glued vote: a linear correction, as strong as cross-validation allows."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -22,14 +24,21 @@ RANK = 96
 INTERCEPT = 0.5
 
 
+class Correction(NamedTuple):
+    """The (classes, outputs) ``matrix``, the (classes,) ``bias``, and `Rule.optimism` summed over its rows."""
+
+    matrix: Tensor
+    bias: Tensor
+    optimism: float
+
+
 def fit_correction(
     roots: Tensor, scores: Tensor, labels: Tensor, rows: Tensor | None = None, groups: Tensor | None = None
-) -> tuple[Tensor, Tensor] | None:
+) -> Correction | None:
     """Fit ``scores + matrix @ roots + bias`` to the labels, or return ``None`` if it does not help.
 
-    ``roots`` is (outputs, rows) and ``scores`` (classes, rows). The matrix is (classes, outputs) and the
-    bias (classes,). ``rows``, (rows,), is how much each counts, and ``groups``, (rows,), keeps
-    rows in one fold.
+    ``roots`` is (outputs, rows) and ``scores`` (classes, rows). ``rows``, (rows,), is how much each counts,
+    and ``groups``, (rows,), keeps rows in one fold.
     """
     matrix = scores.new_zeros(len(scores), len(roots))
     bias = scores.new_zeros(len(scores))
@@ -47,11 +56,11 @@ def fit_correction(
     training = (fold != torch.arange(-1, FOLDS)[:, None]).float() * (1 if rows is None else rows)
     problem = _Ridge(features, scores, labels, training)
     weights = scores.new_zeros(FOLDS + 1, len(seen), len(features))
-    path = [weights[0]]
+    path = [weights]
     losses = [problem.held_out_loss(weights)]
     for penalty in PENALTIES:
         weights = problem.solve(weights, penalty)
-        path.append(weights[0])
+        path.append(weights)
         losses.append(problem.held_out_loss(weights))
         if losses[-1] > min(losses) + PATIENCE:
             break
@@ -60,9 +69,9 @@ def fit_correction(
     # On few rows the best penalty is mostly luck, so each counts by its held-out likelihood.
     likelihood = (-torch.tensor(losses, dtype=torch.float64)).softmax(0).float()
     best = torch.tensordot(likelihood, torch.stack(path), 1)
-    matrix[seen] = best[:, :-1] @ basis
-    bias[seen] = best[:, -1] * INTERCEPT
-    return matrix, bias - matrix @ centre[:, 0]
+    matrix[seen] = best[0, :, :-1] @ basis
+    bias[seen] = best[0, :, -1] * INTERCEPT
+    return Correction(matrix, bias - matrix @ centre[:, 0], problem.optimism(best))
 
 
 class _Ridge:
@@ -99,6 +108,13 @@ class _Ridge:
         """The cross-entropy of every row under the model that did not see it, summed."""
         losses, _ = self._losses(weights @ self.features + self.scores)
         return float((losses * (self.training[0] - self.training)).double().sum())
+
+    def optimism(self, weights: Tensor) -> float:
+        """Right answers less their confidence, summed: under the first model, less that when held out."""
+        confidence, answers = (weights @ self.features + self.scores).softmax(1).max(1)
+        excess = (answers == self.labels[:, 0]).float() - confidence
+        held_out = (excess * (self.training == 0)).sum(0)
+        return float((excess[0] - held_out).sum())
 
     def solve(self, weights: Tensor, penalty: float, max_steps: int = 40) -> Tensor:
         """Descend from the weights by preconditioned conjugate gradients, each model with its own steps."""

@@ -26,7 +26,7 @@ from logifold.voting.targets import Atlas, Targets, owners
 from logifold.voting.vote import Reasons, Vote
 
 #: Raised whenever the same evidence would give other buffers, so that saved fits go stale.
-ALGORITHM = 10
+ALGORITHM = 11
 #: Values that the correction's fit may hold. Rows beyond them are left out, at random.
 CORRECTION_VALUES = 2**25
 #: The rows that each fit takes at most, when a metric is tuned on rows that the fit has not seen.
@@ -82,6 +82,7 @@ class Glued(CertifiedRule, rival=True):
     weights: Tensor  # (charts, terms)
     bias: Tensor  # (classes,)
     correction: Tensor  # (classes, the voters' outputs), or (classes, 0) without one
+    flattery: Tensor  # () see `optimism`
     vetoed: Tensor  # (classes,) mask, see `find_fallbacks`
     fallback: Tensor  # (charts,) mask
     normalised: Tensor  # (charts,) mask, see `is_normalised`
@@ -117,7 +118,7 @@ class Glued(CertifiedRule, rival=True):
         )
         self.register_buffer("nearness", torch.tensor([nearness.get(name, 0.0) for name in names]))
         self._arrange()
-        self._correct(fitting)
+        self.register_buffer("flattery", self.bias.new_tensor(self._correct(fitting) / len(evidence.labels)))
         self.certify(self._opinion, evidence, self._unseen)
 
     def _unseen(self, evidence: Evidence) -> Tensor | None:
@@ -137,7 +138,11 @@ class Glued(CertifiedRule, rival=True):
             return None
         return Cascade(stages, self.confidence, self.coverage, **vars(self.goal))
 
-    def _correct(self, evidence: Evidence) -> None:
+    def optimism(self) -> float:
+        return float(self.flattery)
+
+    def _correct(self, evidence: Evidence) -> float:
+        """Fit the correction where it helps, and give its `optimism` summed over the rows."""
         n_classes = len(self.atlas.classes)
         n_outputs = self.values_per_row() - n_classes
         # A class with hardly a row is left out, or the correction would learn never to name it.
@@ -149,7 +154,7 @@ class Glued(CertifiedRule, rival=True):
             or not 0 < n_outputs <= correction.MAX_OUTPUTS
             or len(evidence.labels) < correction.MIN_ROWS
         ):
-            return
+            return 0.0
         evidence = evidence.at_most(CORRECTION_VALUES // (n_outputs + 20 * n_classes))
         roots = torch.cat(
             [Reading.of(evidence.logits[name].cpu(), self._scale[name]).roots() for name in self.voters]
@@ -158,10 +163,12 @@ class Glued(CertifiedRule, rival=True):
         fitted = correction.fit_correction(
             roots[self._class_order()], scores, evidence.labels.cpu(), evidence.weights, evidence.groups
         )
-        if fitted is not None:
-            self.correction, offsets = fitted
-            self.bias = self.bias + offsets
-            self._arrange()
+        if fitted is None:
+            return 0.0
+        self.correction = fitted.matrix
+        self.bias = self.bias + fitted.bias
+        self._arrange()
+        return fitted.optimism
 
     def prepare(self) -> None:
         self._arrange()
