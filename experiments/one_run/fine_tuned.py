@@ -45,6 +45,8 @@ class Setting:
     epochs: int
     test_rows: int = 2000
     strangers: int = 500
+    #: The recipe that suits a sentence encoder: the mean of the tokens, and label smoothing.
+    is_pooled: bool = False
 
     @property
     def is_text(self) -> bool:
@@ -60,6 +62,7 @@ SETTINGS = {
     "cifar100": Setting("cifar100_sample.npz", "resnet18.a1_in1k", 3000, 4),
     "banking_e5": Setting("banking77", "intfloat/e5-small-v2", 1500, 4),
     "cifar10_resnet50": Setting("cifar10.npz", "resnet50.a1_in1k", 1500, 3),
+    "banking_pooled": Setting("banking77", MINILM, 9003, 6, test_rows=3080, is_pooled=True),
     "clinc_all": Setting("clinc150", MINILM, 14_000, 2, test_rows=4500, strangers=1000),
 }
 
@@ -105,6 +108,10 @@ class Model(L.LightningModule):
             self.net = timm.create_model(setting.model, pretrained=True, num_classes=n_classes)
 
     def forward(self, inputs: Any) -> Tensor:
+        if self.setting.is_pooled:
+            tokens = self.net.base_model(**inputs).last_hidden_state
+            mask = inputs["attention_mask"][..., None]
+            return self.net.classifier((tokens * mask).sum(1) / mask.sum(1))
         if self.setting.is_text:
             return self.net(**inputs).logits
         pixels = nn.functional.interpolate((inputs / 255 - 0.45) / 0.25, size=64, mode="bilinear")
@@ -114,7 +121,7 @@ class Model(L.LightningModule):
         inputs, labels = batch
         if not self.setting.is_text:
             inputs = inputs.where(torch.rand(len(inputs), 1, 1, 1) < 0.5, inputs.flip(-1))
-        return nn.functional.cross_entropy(self(inputs), labels)
+        return nn.functional.cross_entropy(self(inputs), labels, label_smoothing=0.1 * self.setting.is_pooled)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.log(
