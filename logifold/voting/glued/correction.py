@@ -25,7 +25,7 @@ INTERCEPT = 0.5
 
 
 class Correction(NamedTuple):
-    """The (classes, outputs) ``matrix``, the (classes,) ``bias``, and `Rule.optimism` summed over its rows."""
+    """The (classes, outputs) ``matrix``, the (classes,) ``bias``, and `Rule.optimism` summed over rows."""
 
     matrix: Tensor
     bias: Tensor
