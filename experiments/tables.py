@@ -23,6 +23,7 @@ FINE_TUNED = {
 }
 CHOSEN_ON = {"clinc": "CLINC150, MiniLM", "cifar10": "CIFAR-10, ResNet-18"}
 WHOLE_CLINC = {"clinc_all": "All of CLINC150, MiniLM"}
+SECOND_RECIPE = {"banking_pooled": "All of banking77, second recipe"}
 
 
 def load(name: str) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def removed(runs: Sequence[Run], way: str) -> str:
 
 def _fine_tuned_groups() -> dict[str, list[Run]]:
     groups = {title: [name] for name, title in FINE_TUNED.items()} | {"**Held apart**": list(FINE_TUNED)}
-    groups |= {title: [name] for name, title in (CHOSEN_ON | WHOLE_CLINC).items()}
+    groups |= {title: [name] for name, title in (CHOSEN_ON | WHOLE_CLINC | SECOND_RECIPE).items()}
     return {title: runs for title, names in groups.items() if (runs := runs_of("fine_tuned", names))}
 
 
