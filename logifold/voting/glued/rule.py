@@ -118,7 +118,8 @@ class Glued(CertifiedRule, rival=True):
         )
         self.register_buffer("nearness", torch.tensor([nearness.get(name, 0.0) for name in names]))
         self._arrange()
-        self.register_buffer("flattery", self.bias.new_tensor(self._correct(fitting) / len(evidence.labels)))
+        flattery = self._correct(fitting) / max(len(evidence.labels), 1)
+        self.register_buffer("flattery", self.bias.new_tensor(flattery))
         self.certify(self._opinion, evidence, self._unseen)
 
     def _unseen(self, evidence: Evidence) -> Tensor | None:
