@@ -140,7 +140,8 @@ def main(cfg):
     society, module = Society(cfg.society, cfg.classes), chart()
     harvest = Harvest(society, "a", keep=cfg.keep)
     trainer(harvest, **cfg.trainer).fit(module, loader(96, 0), loader(60, 1))
-    assert (list(society.classes), len(society)) == (["cat", "dog", "fox"], 2)
+    roles = [member.role for member in society.members.values()]
+    assert (list(society.classes), roles.count("epoch")) == (["cat", "dog", "fox"], 2)
     trainer().test(LogifoldModule(society, build={"a": module.net}), loader(30, 2))
 
     found = read_run(Settings, cfg.run, ["wandb.group=${now:%Y}"])
