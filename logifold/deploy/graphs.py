@@ -94,14 +94,17 @@ class Graphs:
         own: dict[str, Place] = {}
         borrowed: dict[str, Place] = {}
         weights = program.state_dict if is_shared else {}
+        unread = _unread_weights(program)
         for key, tensor in list(weights.items()):
             if tensor.layout != torch.strided or tensor.nbytes < SHARED_FROM_BYTES:
+                continue
+            if key in unread:
+                weights[key] = _stand_in(tensor)
                 continue
             content = tensor_digest(tensor)
             if place := self._places.get(content) or own.get(content):
                 borrowed[key] = place
-                empty = tensor.new_zeros(1)
-                weights[key] = nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
+                weights[key] = _stand_in(tensor)
             else:
                 own[content] = "", key
         archive = _as_archive(program)
@@ -150,6 +153,19 @@ def _settle(module: nn.Module, blank: Sequence[Tensor], example: Sequence[Tensor
         module(*blank)
     except Exception:  # A text model may insist on its special tokens.
         module(*example)
+
+
+def _unread_weights(program: torch.export.ExportedProgram) -> set[str]:
+    """The keys of those that no operation takes, such as what a head keeps for learning new classes."""
+    keys = {**program.graph_signature.inputs_to_parameters, **program.graph_signature.inputs_to_buffers}
+    inputs = program.graph.find_nodes(op="placeholder")
+    return {keys[node.name] for node in inputs if node.name in keys and not node.users}
+
+
+def _stand_in(weight: Tensor) -> Tensor:
+    """What an archive holds in place of a weight that it leaves out."""
+    empty = weight.new_zeros(1)
+    return nn.Parameter(empty, False) if isinstance(weight, nn.Parameter) else empty
 
 
 def _as_archive(program: torch.export.ExportedProgram) -> bytes:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from logifold import LogifoldError, Society
+from logifold import LogifoldError, LogifoldModule, Society
 from logifold.cli import main
 from logifold.deploy import compress, export
 from logifold.deploy.choosing import default_committee
@@ -56,6 +56,34 @@ def test_an_export_holds_no_path_no_source_and_no_data(tmp_path, format):
     source = [Path(__file__).stem, "Confidential", "private remark", "self.inner", "in forward"]
     assert [mark for mark in paths + source if mark.encode() in content] == []
     assert not any(row.numpy().tobytes()[:16] in content for row in INPUTS[:4])
+
+
+class WithSpares(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.inner = reader([0, 1], THIN)
+        self.spare = nn.Linear(1000, 1000)
+        self.register_buffer("queue", torch.randn(1000, 1000))
+        # Of two tied weights, a graph reads only one.
+        self.up, self.down = nn.Linear(300, 1, bias=False), nn.Linear(300, 1, bias=False)
+        self.down.weight = self.up.weight
+
+    def forward(self, pixels):
+        wide = pixels.flatten(1)[:, :1].expand(-1, 300)
+        return self.inner(pixels) * (1 + (self.up(wide) + self.down(wide)).abs())
+
+
+@pytest.mark.parametrize("format", ["torch", "onnx"])
+def test_weights_that_no_answer_needs_are_not_shipped(tmp_path, format):
+    if format == "onnx":
+        pytest.importorskip("onnxscript")
+    society, build = Society(tmp_path / "society", CLASSES), {"net": WithSpares}
+    society.add("net", WithSpares(), val=VAL)
+    folder = export(society, INPUTS, tmp_path / "out", None, format=format, build=build)
+    assert sum(path.stat().st_size for path in folder.iterdir()) < 1_000_000
+    expected = LogifoldModule(society, build=build)(INPUTS).confidence
+    np.testing.assert_allclose(Committee(folder)(INPUTS)["confidence"], expected, atol=1e-4)
 
 
 def test_integers_that_the_inputs_type_cannot_hold_are_refused(tmp_path):
